@@ -1,0 +1,1 @@
+"""The entry points: the three jobs, and the commands around them."""

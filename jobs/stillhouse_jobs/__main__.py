@@ -1,0 +1,3 @@
+from stillhouse_jobs.cli import main
+
+main()

@@ -1,0 +1,67 @@
+"""Preflight: everything that can be known about a run without loading weights."""
+
+import uuid
+from collections import Counter
+from itertools import groupby
+
+from rich.text import Text
+
+from stillhouse.data.dataset import Dataset
+from stillhouse.engine.loop import plan_steps
+from stillhouse.models.rendering import Renderer
+from stillhouse.models.sequence import Sequence
+from stillhouse.objectives.distill.teacher import teacher_sequence
+from stillhouse.runs.run import Run
+from stillhouse.telemetry import printable
+from stillhouse_jobs.output import console, say
+
+
+def check(run: Run) -> None:
+    probe = run.store / f"index/probe-{uuid.uuid4().hex}"
+    probe.write(b"")
+    probe.delete()
+    say(f"Store: {run.store} can be written.")
+    models = {"Model": run.student} | ({"Teacher": run.teacher} if run.distill else {})
+    for title, model in models.items():
+        revision = f" at {model.files.revision}" if model.files.revision else ""
+        say(f"{title}: {model.files.path}{revision}, for up to {model.renderer.context_length:,} tokens.")
+
+    for data in [run.train_data, *([run.eval_data] if run.recipe.data.eval else [])]:
+        _describe(run.usable(data), with_hints=run.distill is not None)
+    run.require_unchanged()
+    plan, steps = plan_steps(run.recipe, run.train_data)
+    say(f"Plan: {steps:,} steps, {plan.steps_per_epoch:,} to an epoch.")
+
+    sample = next(run.train_data.read())[1][0]
+    sequence = run.student.renderer.render(sample.student_view())
+    say(f"\n{sample.origin}. Supervised tokens are between ⟦ and ⟧.")
+    _show("The student sees", run.student.renderer, sequence)
+    if run.distill and sample.has_hints:
+        teacher = run.teacher.renderer
+        _show("The teacher sees", teacher, teacher_sequence(teacher, run.distill, sample, sequence))
+    say("Ready to run.")
+
+
+def _describe(data: Dataset, with_hints: bool) -> None:
+    rows, hinted = Counter[str](), Counter[str]()
+    for segment in data.segments:
+        rows[segment.source] += segment.usable
+        hinted[segment.source] += sum(block.hinted for block in segment.blocks)
+    for source, count in rows.items():
+        hints = f", {hinted[source]:,} with hints for the teacher" if with_hints else ""
+        say(f"{data.key}, {source}: {count:,} usable rows{hints}.")
+
+
+def _show(title: str, renderer: Renderer, sequence: Sequence) -> None:
+    targets, image = set(sequence.scored + 1), renderer.family.image_token
+    text = Text()
+    runs = groupby(enumerate(sequence.ids), lambda item: (item[0] in targets, item[1] == image))
+    for (supervised, is_image), items in runs:
+        ids = [token for _, token in items]
+        words = printable(renderer.decode(ids[:1] if is_image else ids, special_tokens=True))
+        if is_image:
+            text.append(f"{words}*{len(ids)}", style="dim")
+        else:
+            text.append(f"⟦{words}⟧" if supervised else words, style="bold green" if supervised else None)
+    say(f"\n{title} {len(sequence.ids):,} tokens:")
+    console.print(text, soft_wrap=True)

@@ -1,0 +1,18 @@
+# The teacher is the same model, shown a crop of the square that holds the answer.
+name: demo
+store: store
+model:
+  path: HuggingFaceTB/SmolVLM-256M-Instruct
+  processor: {do_image_splitting: false}
+  lora: {rank: 16, alpha: 32}
+data:
+  train:
+    - path: squares/train.jsonl
+  eval:
+    - path: squares/eval.jsonl
+objective:
+  kind: distill
+train: {epochs: 5, batch_size: 8, lr: 5.0e-4}
+evaluate:
+  max_new_tokens: 16
+  examples: 12

@@ -1,0 +1,24 @@
+"""Every job that a recipe needs, in order, in this process."""
+
+import gc
+
+from stillhouse.runs.run import Run
+from stillhouse_jobs.collect import collect
+from stillhouse_jobs.evaluate import evaluate
+from stillhouse_jobs.train import train
+
+
+def run_all(run: Run) -> None:
+    # Whatever would stop a later job is found before the first one spends anything.
+    run.usable(run.train_data)
+    run.require_unchanged()
+    if run.recipe.data.eval:
+        run.usable(run.eval_data)
+
+    if run.distill and not run.folder.is_trained:
+        collect(run)
+        gc.collect()  # Models hold reference cycles, and the next job needs their memory.
+    train(run)
+    if run.recipe.data.eval:
+        gc.collect()
+        evaluate(run)

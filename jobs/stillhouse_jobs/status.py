@@ -1,0 +1,72 @@
+"""Where a run stands, read from the store."""
+
+import json
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from stillhouse.engine.commits import committed_steps
+from stillhouse.evaluation.gate import describe
+from stillhouse.evaluation.table import metric_rows
+from stillhouse.recipe import Recipe
+from stillhouse.runs.folder import RunFolder
+from stillhouse.store import StorePath, read_document
+from stillhouse.telemetry import printable
+from stillhouse_jobs.output import console, say
+
+
+def status(recipe: Recipe, folder: RunFolder) -> None:
+    say(f"Run {folder.name} in {folder.place}")
+    if recipe.objective.kind == "sft":
+        say("collect:  not needed")
+    elif note := read_document(folder.progress("collect")):
+        state = "done" if note["done"] == note["total"] else f"unfinished at {note['updated']}"
+        say(f"collect:  {state}, {note['done']:,} of {note['total']:,} rows in {note['traces']}")
+    else:
+        say("collect:  not started")
+    say(f"train:    {_training(folder)}")
+    report = read_document(folder.place / "report.json")
+    if report:
+        say("evaluate: done")
+    elif not recipe.data.eval:
+        say("evaluate: not needed")
+    else:
+        say(f"evaluate: {'unfinished' if folder.is_trained and any(folder.results.list()) else 'not started'}")
+    for key in ("data.train", "data.eval"):
+        if (listing := folder.skipped(key)).exists():
+            say(f"Unusable rows in {key}: {len(listing.read().splitlines()):,}, listed in {listing}")
+    if report:
+        show_report(report, folder.place)
+        if report["gate"] and not report["gate"]["passed"]:
+            say(describe(report["gate"]))
+
+
+def _training(folder: RunFolder) -> str:
+    note = read_document(folder.progress("train"))
+    if not note:
+        return "not started"
+    facts = [f"step {note['done']:,} of {note['total']:,}"]
+    if note["done"] and folder.metrics.exists():
+        facts.append(f"loss {json.loads(folder.metrics.read().splitlines()[-1])['loss']:.3f}")
+    if folder.is_trained:
+        return ", ".join(["done", *facts, f"model in {folder.model}"])
+    saved = committed_steps(folder.checkpoints)
+    facts.append(f"checkpoint at step {saved[-1]:,}" if saved else "no checkpoint")
+    return ", ".join([f"unfinished at {note['updated']}", *facts])
+
+
+def show_report(report: dict[str, Any], place: StorePath) -> None:
+    sections = {f"{report['rows']:,} held-out rows": report["metrics"]}
+    if len(report["sources"]) > 1:
+        sections |= report["sources"]
+    for title, metrics in sections.items():
+        table = Table(printable(title), box=box.SIMPLE_HEAD)
+        for role in metrics:
+            table.add_column(role, justify="right")
+        for row in metric_rows(metrics):
+            table.add_row(*row)
+        console.print(table)
+    if report["gate"] and report["gate"]["passed"]:
+        say(describe(report["gate"]))
+    say(f"Report: {place / 'report.html'}")

@@ -1,0 +1,1 @@
+"""Post-training for multimodal models: the library behind the three jobs."""

@@ -1,0 +1,44 @@
+"""Work that runs ahead of its consumer, in order and with bounded memory."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+WORKERS = min(16, os.cpu_count() or 1)
+
+
+def ahead(work: Callable[[T], R], items: Iterable[T], depth: int = 1, workers: int = 1) -> Iterator[R]:
+    """`map` in threads. It starts at once and keeps at most `depth` results waiting."""
+    pool = ThreadPoolExecutor(workers)
+    source = iter(items)
+    waiting = deque(pool.submit(work, item) for item in islice(source, depth))
+
+    def results() -> Iterator[R]:
+        try:
+            while waiting:
+                waiting.extend(pool.submit(work, item) for item in islice(source, 1))
+                yield waiting.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    return results()
+
+
+def parallel(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map` over every core, for work that releases the interpreter lock."""
+    return ahead(work, items, depth=2 * WORKERS, workers=WORKERS)
+
+
+def prefetch(items: Iterable[T]) -> Iterator[T]:
+    """Advance an iterator in a thread, one item ahead. The items must not be None."""
+    source = iter(items)
+    for item in ahead(lambda _: next(source, None), iter(int, 1)):
+        if item is None:
+            return
+        yield item

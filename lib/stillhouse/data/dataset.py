@@ -1,0 +1,133 @@
+"""The usable rows of some sources, read in order or as a plan picks them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import islice
+from pathlib import PurePosixPath
+
+from stillhouse.data.files import DataFile, find_files
+from stillhouse.data.formats import check_fields
+from stillhouse.data.index import Block, Failure, Inspector, index_file
+from stillhouse.data.plan import WINDOW_SEGMENTS
+from stillhouse.data.sample import Origin, Sample
+from stillhouse.data.spool import Spool
+from stillhouse.data.tables import Extent
+from stillhouse.digests import digest
+from stillhouse.errors import InputError
+from stillhouse.recipe.schema import Source
+from stillhouse.store import StorePath
+from stillhouse.telemetry import progress
+
+
+@dataclass(frozen=True)
+class Segment:
+    """An extent of a file, with what the index knows of it."""
+
+    source: str
+    file: DataFile
+    extent: Extent
+    blocks: list[Block]
+
+    @property
+    def usable(self) -> int:
+        return sum(block.usable for block in self.blocks)
+
+    def read(self) -> Iterator[tuple[Block, list[Sample]]]:
+        path = self.file.entry.path
+        if path.stat() != self.file.entry:
+            raise InputError(f"{path} changed while the job was running. Run again once it is complete.")
+        rows = self.file.table.rows(self.extent)
+        for block in self.blocks:
+            failed = {failure.position for failure in block.failures}
+            samples = []
+            for position, row in enumerate(islice(rows, block.rows)):
+                if position not in failed:
+                    origin = Origin(self.source, str(path), row[0], block.digest, position)
+                    samples.append(replace(self.file.sample(row), origin=origin))
+            yield block, samples
+
+
+@dataclass(frozen=True)
+class Dataset:
+    key: str
+    """`data.train` or `data.eval`."""
+    segments: list[Segment]
+
+    @classmethod
+    def scan(
+        cls, key: str, sources: Sequence[Source], hints: bool, inspector: Inspector, shelf: StorePath
+    ) -> "Dataset":
+        """Index every file, keeping the indexes under `shelf` for later jobs."""
+        files = []
+        for number, source in enumerate(sources):
+            check_fields(source, f"{key}.{number}")
+            files.append(find_files(source, f"{key}.{number}", hints))
+        segments = []
+        with progress(f"Reading {key}", None) as advance:
+            for name, source, its_files in zip(_names(sources), sources, files, strict=True):
+                rows = 0
+                for file in its_files:
+                    if rows != source.limit:
+                        index = index_file(file, source.limit and source.limit - rows, inspector, shelf, advance)
+                        segments += [Segment(name, file, extent, blocks) for extent, blocks in index.extents]
+                        rows += index.rows
+                if not rows:
+                    raise InputError(f"{its_files[0].key}.path: {source.path} holds no rows.")
+        return cls(key, segments)
+
+    def __len__(self) -> int:
+        return sum(segment.usable for segment in self.segments)
+
+    @property
+    def blocks(self) -> list[Block]:
+        """Those with a usable row."""
+        return [block for segment in self.segments for block in segment.blocks if block.usable]
+
+    @property
+    def failures(self) -> list[tuple[StorePath, Failure]]:
+        return [(s.file.entry.path, failure) for s in self.segments for b in s.blocks for failure in b.failures]
+
+    @property
+    def digest(self) -> str:
+        """Of the usable rows and how they are grouped, wherever the files lie."""
+        return digest([[block.digest for block in segment.blocks] for segment in self.segments])
+
+    def without(self, failures: Mapping[str, Iterable[Failure]]) -> "Dataset":
+        """The same blocks, less some rows that failed later. The keys are the blocks' digests."""
+
+        def reduced(block: Block) -> Block:
+            return replace(block, failures=(*block.failures, *failures.get(block.digest, ())))
+
+        return replace(self, segments=[replace(s, blocks=list(map(reduced, s.blocks))) for s in self.segments])
+
+    def read(self, wanted: Callable[[Block], bool] = lambda _: True) -> Iterator[tuple[Block, list[Sample]]]:
+        """The wanted blocks in order. Segments that have none are not fetched."""
+        for segment in self.segments:
+            if any(map(wanted, segment.blocks)):
+                yield from ((block, samples) for block, samples in segment.read() if samples and wanted(block))
+
+    def picker(self) -> Callable[[int, int], Sample]:
+        """Random access by segment and usable row. The segments in use wait on disk, not in memory."""
+
+        @lru_cache(2 * WINDOW_SEGMENTS)
+        def spooled(segment: int) -> Spool[Sample]:
+            spool = Spool[Sample]()
+            for _, samples in self.segments[segment].read():
+                for sample in samples:
+                    spool.append(sample)
+            return spool
+
+        return lambda segment, row: spooled(segment)[row]
+
+
+def _names(sources: Sequence[Source]) -> list[str]:
+    """Each source's given name or its file's, lengthened where two would be the same."""
+    paths = [PurePosixPath(source.path) for source in sources]
+    stems = Counter(path.stem for path in paths)
+    names = [p.stem if stems[p.stem] == 1 and p.stem != "*" else f"{p.parent.name}/{p.stem}" for p in paths]
+    return [
+        source.name or (name if names.count(name) == 1 else f"{name} ({number})")
+        for number, (source, name) in enumerate(zip(sources, names, strict=True))
+    ]

@@ -1,0 +1,78 @@
+"""The files that a source names, and the samples in each."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from stillhouse.data.formats import parse_row
+from stillhouse.data.sample import Sample
+from stillhouse.data.tables import TABLES, Row, Table
+from stillhouse.errors import InputError, RowError
+from stillhouse.recipe.schema import Source
+from stillhouse.store import Entry, locate
+from stillhouse.telemetry import warn
+
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+@dataclass(frozen=True)
+class DataFile:
+    entry: Entry
+    table: Table
+    source: Source
+    key: str
+    """The source's place in the recipe, such as `data.train.0`."""
+    hints: bool
+    """Whether samples keep what the teacher alone sees."""
+
+    def sample(self, row: Row) -> Sample:
+        cells = row[1]
+        if isinstance(cells, RowError):
+            raise cells
+        return parse_row(cells, self.source, self.entry.path.parent, self.hints)
+
+
+def find_files(source: Source, key: str, hints: bool) -> list[DataFile]:
+    entries = sorted(_matches(source.path), key=lambda entry: str(entry.path))
+    if not entries:
+        raise InputError(
+            f"{key}.path: found no {' or '.join(TABLES)} file at {source.path}. "
+            "Fix the path; a relative one starts at the recipe's folder."
+        )
+    return [DataFile(entry, TABLES[_suffix(entry)](entry.path), source, key, hints) for entry in entries]
+
+
+def refuse_swept_in(train: Sequence[Source], held_out: Sequence[Source]) -> None:
+    """A folder or glob of training files often holds the test file too, which would inflate every score."""
+    reserved = {entry.path: other.path for other in held_out for entry in _matches(other.path)}
+    for number, source in enumerate(train if reserved else ()):
+        for entry in _matches(source.path):
+            if entry.path not in reserved:
+                continue
+            if str(entry.path) != source.path and reserved[entry.path] != source.path:
+                raise InputError(
+                    f"data.train.{number}.path also takes in {entry.path}, which data.eval holds out. "
+                    "Narrow it with a glob such as *train*."
+                )
+            warn(f"{entry.path} is in both data.train and data.eval, so its scores are not held out.")
+
+
+def _suffix(entry: Entry) -> str:
+    return PurePosixPath(entry.path.name).suffix.lower()
+
+
+def _matches(pattern: str) -> Iterator[Entry]:
+    if entry := locate(pattern).stat():
+        if _suffix(entry) not in TABLES:
+            raise InputError(f"{pattern}: the name of a data file ends in one of {', '.join(TABLES)}.")
+        yield entry
+        return
+    fixed, *wild = re.split(r"/(?=[^/]*[*?])", pattern, maxsplit=1)
+    pieces = re.split(r"(\*\*/|\*\*|\*|\?)", wild[0] if wild else "**")
+    wanted = re.compile("".join(_WILDCARDS.get(piece, re.escape(piece)) for piece in pieces) + "(?:/.*)?")
+    folder = locate(fixed or "/")
+    for entry in folder.list():
+        relative = entry.path.below(folder)
+        if _suffix(entry) in TABLES and wanted.fullmatch(relative) and "/." not in f"/{relative}":
+            yield entry

@@ -1,0 +1,106 @@
+"""A sample: turns of parts, some of which the teacher alone sees."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from stillhouse.data.images import Picture
+from stillhouse.digests import digest
+
+Role = Literal["system", "user", "assistant"]
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    privileged: bool = False
+
+
+@dataclass(frozen=True)
+class Image:
+    picture: Picture
+    privileged: bool = False
+
+
+Part = Text | Image
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: Role
+    parts: tuple[Part, ...]
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a sample was read."""
+
+    source: str = ""
+    file: str = ""
+    row: int = 0
+    """Counted from 1; in JSON Lines, the line."""
+    block: str = ""
+    position: int = 0
+    """Within the block."""
+
+    def __str__(self) -> str:
+        return f"{self.file}, row {self.row}"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A conversation whose last turn is the assistant's."""
+
+    turns: tuple[Turn, ...]
+    id: str = ""
+    origin: Origin = Origin()
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for turn in self.turns for part in turn.parts]
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part.picture for part in self.parts if isinstance(part, Image)]
+
+    @property
+    def has_hints(self) -> bool:
+        return any(part.privileged for part in self.parts)
+
+    def digest(self) -> str:
+        """Of everything that a model can see, the bytes of referenced pictures included."""
+
+        def content(part: Part) -> tuple[str, str, bool]:
+            if isinstance(part, Text):
+                return "text", part.text, part.privileged
+            return "image", part.picture.digest, part.privileged
+
+        return digest([(turn.role, [content(part) for part in turn.parts]) for turn in self.turns])
+
+    def student_view(self) -> "Sample":
+        return self._with(Turn(t.role, tuple(p for p in t.parts if not p.privileged)) for t in self.turns)
+
+    def teacher_view(self, intro: str, transition: str) -> "Sample":
+        """The whole sample, with wording around the hints that end a user turn."""
+
+        def worded(turn: Turn) -> Turn:
+            hints = [part for part in turn.parts if part.privileged]
+            if turn.role != "user" or not hints:
+                return turn
+            shared = [part for part in turn.parts if not part.privileged]
+            return Turn(turn.role, (*shared, Text(intro, True), *hints, Text(transition, True)))
+
+        return self._with(map(worded, self.turns))
+
+    def with_hints_before_reply(self) -> "Sample":
+        """Move hints out of the last turn, so that a teacher who writes that turn still sees them."""
+        *earlier, question, reply = self.turns
+        hints = tuple(part for part in reply.parts if part.privileged)
+        return self._with([*earlier, Turn(question.role, question.parts + hints), self.student_view().turns[-1]])
+
+    def _with(self, turns: Iterable[Turn]) -> "Sample":
+        return replace(self, turns=tuple(turns))

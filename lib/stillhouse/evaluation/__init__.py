@@ -1,0 +1,1 @@
+"""Answers on held-out rows, their scores, the gate and the report."""

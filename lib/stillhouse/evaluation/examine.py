@@ -1,0 +1,153 @@
+"""Models on held-out rows: generation, loss, and the divergence from the teacher. One is loaded at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from stillhouse.background import prefetch
+from stillhouse.data.dataset import Dataset
+from stillhouse.data.index import Block
+from stillhouse.data.sample import Sample
+from stillhouse.data.spool import Spool
+from stillhouse.errors import StillhouseError
+from stillhouse.evaluation.results import Result, Results
+from stillhouse.models.generation import Completion, generate
+from stillhouse.models.model import Model
+from stillhouse.models.pack import split_evenly
+from stillhouse.models.sequence import Sequence
+from stillhouse.recipe.schema import Evaluate
+from stillhouse.telemetry import progress
+
+_PACKS_IN_A_BATCH = 16
+"""Bounds the key-value cache when prompts are long."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    role: str
+    load: Callable[[], Model]
+    view: Callable[[Sample], Sample]
+    results: Results
+
+
+class _TeacherOutputs:
+    """The teacher's head, and its hidden states on disk: enough for exact divergences once it is unloaded."""
+
+    def __init__(self, model: Model) -> None:
+        self._head, self._vocabulary = model.head, model.renderer.vocabulary_size
+        self._spool = Spool[Tensor]()
+        self._first_of_block: dict[str, int] = {}
+
+    def add(self, block: Block, states: Iterable[Tensor]) -> None:
+        indices = [self._spool.append(hidden.to("cpu", copy=True)) for hidden in states]
+        self._first_of_block[block.digest] = indices[0]
+
+    def states(self, block: Block) -> Iterator[Tensor]:
+        first = self._first_of_block[block.digest]
+        return (self._spool[first + row] for row in range(block.usable))
+
+    def divergence(self, teacher_hidden: Tensor, student_logits: Tensor) -> Tensor:
+        teacher_logits = self._head(teacher_hidden.to(student_logits.device)).float()
+        log_p, log_q = (logits[:, : self._vocabulary].log_softmax(-1) for logits in (teacher_logits, student_logits))
+        return (log_p.exp() * (log_p - log_q)).sum(-1).clamp(min=0)
+
+
+@torch.no_grad()
+def examine(teacher: Candidate | None, students: list[Candidate], data: Dataset, settings: Evaluate) -> None:
+    """Store every result that is still missing."""
+    outputs = None
+    if teacher:
+        missing = {b.digest for b in data.blocks if any(c.results.lacks(b) for c in (teacher, *students))}
+        outputs = _examine_one(teacher, data, missing, settings, None, is_teacher=True)
+    for student in students:
+        missing = {block.digest for block in data.blocks if student.results.lacks(block)}
+        _examine_one(student, data, missing, settings, outputs, is_teacher=False)
+
+
+def _examine_one(
+    candidate: Candidate,
+    data: Dataset,
+    missing: set[str],
+    settings: Evaluate,
+    teacher: _TeacherOutputs | None,
+    is_teacher: bool,
+) -> _TeacherOutputs | None:
+    if not missing:
+        return None
+    model = candidate.load()
+    kept = _TeacherOutputs(model) if is_teacher else None
+    done = sum(block.usable for block in data.blocks if block.digest not in missing)
+    with progress(f"Evaluating {candidate.role}", len(data), done) as advance:
+        for group in prefetch(_grouped(data.read(lambda block: block.digest in missing), settings.batch_size)):
+            scores, prompts = {}, []
+            for block, samples in group:
+                views = list(map(candidate.view, samples))
+                sequences = list(map(model.renderer.render, views))
+                states = []
+                for hidden in model.hidden_states(sequences):
+                    states.append(hidden)
+                    advance(0.5)
+                if kept:
+                    kept.add(block, states)
+                references = teacher.states(block) if teacher else [None] * len(states)
+                rows = zip(samples, sequences, states, references, strict=True)
+                scores[block.digest] = [_score(model, teacher, *row) for row in rows]
+                for view, sequence in zip(views, sequences, strict=True):
+                    whole = model.renderer.render(view.with_hints_before_reply()) if view.has_hints else sequence
+                    prompts.append(whole.prompt())
+            completions = _complete(model, prompts, settings)
+            for block, samples in group:
+                pairs = zip(islice(completions, len(samples)), scores[block.digest], strict=True)
+                results = [Result(model.renderer.decode(c.ids).strip(), c.finished, *score) for c, score in pairs]
+                if candidate.results.lacks(block):
+                    candidate.results.write(block, results)
+                advance(len(samples) / 2)
+    return kept
+
+
+def _grouped(blocks: Iterator[tuple[Block, list[Sample]]], rows: int) -> Iterator[list[tuple[Block, list[Sample]]]]:
+    """As many whole blocks as fit in a batch, and at least one."""
+    group: list[tuple[Block, list[Sample]]] = []
+    for block, samples in blocks:
+        if group and sum(len(others) for _, others in group) + len(samples) > rows:
+            yield group
+            group = []
+        group.append((block, samples))
+    yield group
+
+
+def _score(
+    model: Model,
+    teacher: _TeacherOutputs | None,
+    sample: Sample,
+    sequence: Sequence,
+    hidden: Tensor,
+    teacher_hidden: Tensor | None,
+) -> tuple[int, int, float, float | None, float | None]:
+    targets = model.put(torch.from_numpy(sequence.targets))
+    losses, divergences = [], []
+    for at in model.chunks(len(hidden)):
+        logits = model.logits(hidden[at])
+        losses.append(cross_entropy(logits, targets[at], reduction="sum"))
+        if teacher and teacher_hidden is not None:
+            divergences.append(teacher.divergence(teacher_hidden[at], logits))
+    loss = float(torch.stack(losses).sum())
+    if not math.isfinite(loss):
+        raise StillhouseError(f"The loss on {sample.origin} is {loss}. Check the weights, or use float32.")
+    counts = len(targets), int(sequence.answer.sum())
+    if not divergences:
+        return *counts, loss, None, None
+    kl = torch.cat(divergences).cpu().numpy()
+    return *counts, loss, float(kl.sum()), float(kl[sequence.answer].sum())
+
+
+def _complete(model: Model, prompts: list[Sequence], settings: Evaluate) -> Iterator[Completion]:
+    for start in range(0, len(prompts), settings.batch_size):
+        rows = prompts[start : start + settings.batch_size]
+        for batch in split_evenly(rows, len, _PACKS_IN_A_BATCH * model.pack_tokens):
+            yield from generate(model, batch, settings.max_new_tokens, settings.min_new_tokens)

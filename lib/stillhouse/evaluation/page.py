@@ -1,0 +1,72 @@
+"""report.html: one file with no script and no outside resource. Jinja escapes all text from the data."""
+
+import base64
+import io
+import json
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
+
+from stillhouse.data.images import Picture
+from stillhouse.data.sample import Image
+from stillhouse.evaluation.gate import describe
+from stillhouse.evaluation.summary import Example
+from stillhouse.evaluation.table import metric_rows
+
+_THUMBNAIL = (480, 360)
+_POINTS = 500
+_CURVES = (
+    ("Training loss", {"loss": "loss", "ce": "cross-entropy", "kd": "distillation"}),
+    ("Gradient norm", {"grad_norm": "gradient norm"}),
+    ("Learning rate", {"lr": "learning rate"}),
+)
+
+
+def render_page(report: dict[str, Any], examples: list[Example], metrics_lines: bytes) -> bytes:
+    steps = [json.loads(line) for line in metrics_lines.splitlines()]
+    template = Environment(loader=PackageLoader("stillhouse.evaluation", "."), autoescape=True).get_template(
+        "page.html"
+    )
+    return template.render(
+        report=report,
+        examples=examples,
+        curves={title: _curve(steps, series) for title, series in _CURVES} if steps else {},
+        metric_rows=metric_rows,
+        describe_gate=describe,
+        thumbnail=_thumbnail,
+        is_image=lambda part: isinstance(part, Image),
+    ).encode(errors="replace")
+
+
+def _curve(steps: list[dict[str, Any]], series: dict[str, str]) -> str:
+    figure = Figure(figsize=(4, 2.6))
+    figure.subplots_adjust(left=0.17, right=0.97, top=0.92, bottom=0.18)
+    axes = figure.subplots()
+    if "kd" not in steps[0]:
+        series = {key: label for key, label in series.items() if key not in ("ce", "kd")}
+    for key, label in series.items():
+        points = np.array([(step["step"], step[key]) for step in steps], dtype=float)
+        means = np.array([run.mean(axis=0) for run in np.array_split(points, min(len(points), _POINTS))])
+        axes.plot(*means.T, label=label, linewidth=1.3, marker="." if len(steps) < 20 else "")
+    axes.set_xlabel("step")
+    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    axes.ticklabel_format(axis="y", scilimits=(-3, 4))
+    axes.spines[["top", "right"]].set_visible(False)
+    if len(series) > 1:
+        axes.legend(frameon=False)
+    output = io.BytesIO()
+    figure.savefig(output, format="svg")
+    return _address("image/svg+xml", output)
+
+
+def _thumbnail(picture: Picture) -> str:
+    image, output = picture.decode(), io.BytesIO()
+    image.thumbnail(_THUMBNAIL)
+    image.save(output, "JPEG", quality=85)
+    return _address("image/jpeg", output)
+
+
+def _address(kind: str, content: io.BytesIO) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,39 @@
+"""A report: every prediction, the figures and the page."""
+
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from stillhouse.data.dataset import Dataset
+from stillhouse.evaluation.gate import judge
+from stillhouse.evaluation.page import render_page
+from stillhouse.evaluation.results import Results
+from stillhouse.evaluation.summary import summarise
+from stillhouse.recipe.schema import Evaluate
+from stillhouse.store import StorePath
+from stillhouse.store.documents import FORMAT_VERSION
+
+
+def build_report(
+    place: StorePath, heading: dict[str, Any], results: dict[str, Results], data: Dataset, settings: Evaluate
+) -> dict[str, Any]:
+    """Writes predictions.jsonl and report.html under `place`, and returns the content of report.json."""
+    with tempfile.NamedTemporaryFile() as predictions:
+        summary = summarise(results, data, settings, predictions)
+        predictions.flush()
+        (place / "predictions.jsonl").upload(Path(predictions.name))
+    judged = summary.metrics["trained" if "trained" in results else "model"]
+    report = {
+        "format_version": FORMAT_VERSION,
+        **heading,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "rows": len(data),
+        "skipped_rows": len(data.failures),
+        "metrics": summary.metrics,
+        "sources": summary.sources,
+        "gate": settings.gate and judge(settings.gate, judged),
+    }
+    curves = place / "metrics.jsonl"
+    (place / "report.html").write(render_page(report, summary.examples, curves.read() if curves.exists() else b""))
+    return report

@@ -1,0 +1,39 @@
+"""What each model gave for each row, stored block by block so that an interrupted evaluation continues."""
+
+from dataclasses import asdict, dataclass
+
+from stillhouse.data.index import Block
+from stillhouse.errors import MissingError
+from stillhouse.store import StorePath, read_document, write_document
+
+
+@dataclass(frozen=True)
+class Result:
+    """Losses and divergences are sums over the row's target tokens."""
+
+    output: str
+    finished: bool
+    tokens: int
+    answer_tokens: int
+    loss: float
+    kl: float | None
+    answer_kl: float | None
+
+
+class Results:
+    def __init__(self, place: StorePath) -> None:
+        """`place` is named by a digest of everything that decides a result."""
+        self.place = place
+        self._done = {entry.path.name.removesuffix(".json") for entry in place.list()}
+
+    def lacks(self, block: Block) -> bool:
+        return block.usable > 0 and block.digest not in self._done
+
+    def write(self, block: Block, results: list[Result]) -> None:
+        write_document(self.place / f"{block.digest}.json", {"results": list(map(asdict, results))}, indent=None)
+        self._done.add(block.digest)
+
+    def read(self, block: Block) -> list[Result]:
+        if not (document := read_document(self.place / f"{block.digest}.json")):
+            raise MissingError(f"Results have gone from {self.place}. Run again.")
+        return [Result(**item) for item in document["results"]]

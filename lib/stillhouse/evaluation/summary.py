@@ -1,0 +1,67 @@
+"""From stored results to graded predictions, metrics and a few examples, in one pass over the rows."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from typing import IO, Any
+
+from stillhouse.data.dataset import Dataset
+from stillhouse.data.sample import Sample
+from stillhouse.evaluation.metrics import Metrics, Tally, compare
+from stillhouse.evaluation.results import Results
+from stillhouse.evaluation.scoring import grade
+from stillhouse.recipe.schema import Evaluate
+from stillhouse.store.documents import FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Example:
+    sample: Sample
+    predictions: dict[str, dict[str, Any]]
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    metrics: dict[str, Metrics]
+    """By role."""
+    sources: dict[str, dict[str, Metrics]]
+    examples: list[Example]
+
+
+def summarise(results: dict[str, Results], data: Dataset, settings: Evaluate, predictions: IO[bytes]) -> Summary:
+    """Also writes one line for each row to `predictions`."""
+    overall = {role: Tally() for role in results}
+    by_source: dict[str, dict[str, Tally]] = defaultdict(lambda: {role: Tally() for role in results})
+    examples: dict[tuple[str, str], list[Example]] = defaultdict(list)
+    for block, samples in data.read():
+        for sample, *answers in zip(samples, *(stored.read(block) for stored in results.values()), strict=True):
+            *_, question, reference = (turn.text for turn in sample.student_view().turns)
+            graded = {}
+            for role, result in zip(results, answers, strict=True):
+                answer, correct = grade(result.output, reference, question, settings.numeric_tolerance)
+                for tally in (overall[role], by_source[sample.origin.source][role]):
+                    tally.add(result, answer is not None, correct)
+                graded[role] = {"output": result.output, "answer": answer, "correct": correct}
+                graded[role] |= {"finished": result.finished, "loss": result.loss / result.tokens}
+            origin = sample.origin
+            line = {"id": sample.id, "source": origin.source, "file": origin.file, "row": origin.row}
+            line |= {"question": question, "reference": reference, **graded, "format_version": FORMAT_VERSION}
+            predictions.write(json.dumps(line).encode() + b"\n")
+            outcome = _outcome(graded)
+            if len(alike := examples[outcome, origin.source]) < settings.examples:
+                alike.append(Example(sample, graded, outcome))
+    in_turn = chain.from_iterable(zip_longest(*(examples[kind] for kind in sorted(examples))))
+    return Summary(
+        compare(overall),
+        {source: compare(tallies) for source, tallies in by_source.items()},
+        [example for example in in_turn if example][: settings.examples],
+    )
+
+
+def _outcome(graded: dict[str, dict[str, Any]]) -> str:
+    if "trained" not in graded:
+        return "right" if graded["model"]["correct"] else "wrong"
+    names = [["still wrong", "learnt"], ["lost", "still right"]]
+    return names[graded["base"]["correct"]][graded["trained"]["correct"]]

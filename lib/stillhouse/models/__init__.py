@@ -1,0 +1,1 @@
+"""From samples to hidden states: Sample, Sequence, Pack, Model."""

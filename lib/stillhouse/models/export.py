@@ -1,0 +1,30 @@
+"""A trained model as files that plain transformers and peft load."""
+
+import tempfile
+from pathlib import Path
+
+from stillhouse.models.files import ModelFiles
+from stillhouse.models.model import Model
+from stillhouse.store import StorePath
+from stillhouse.store.publishing import publish
+
+
+def export(model: Model, base: ModelFiles, merged: StorePath, adapter: StorePath) -> None:
+    """Write the adapters, if any, and then the merged model. This uses up `model`."""
+    network = model.network
+    if model.adapters:
+        config = model.adapters.peft_config["default"]
+        config.base_model_name_or_path, config.revision = base.path, base.revision
+        with tempfile.TemporaryDirectory() as folder:
+            model.adapters.save_pretrained(folder, save_embedding_layers=False)
+            Path(folder, "README.md").unlink(missing_ok=True)  # An empty form.
+            publish(Path(folder), adapter, last=["adapter_config.json"])
+        network = model.adapters.merge_and_unload()
+    for weight in network.parameters():
+        weight.data = weight.data.to(model.dtype)
+    for config in (network.config, *(getattr(network.config, name) for name in network.config.sub_configs)):
+        config.dtype = model.dtype
+    with tempfile.TemporaryDirectory() as folder:
+        network.save_pretrained(folder)
+        model.renderer.family.processor.save_pretrained(folder)
+        publish(Path(folder), merged, last=["config.json"])

@@ -1,0 +1,126 @@
+"""Where a model's files are: on the Hugging Face hub, in a folder or in a bucket."""
+
+import os
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from stillhouse.background import parallel
+from stillhouse.digests import digest, file_digest
+from stillhouse.errors import InputError, InterruptionError, first_line
+from stillhouse.store import Entry, LocalPath, StorePath, locate, read_document, write_document
+
+_SETTINGS = (".json", ".txt", ".jinja", ".model")
+_WEIGHTS = ".safetensors"
+
+
+def cache_folder() -> Path:
+    """This machine's place for what can be fetched or computed again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "stillhouse"
+    return Path(os.environ.get("STILLHOUSE_CACHE") or default).expanduser().absolute()
+
+
+class ModelFiles(ABC):
+    path: str
+    key: str
+    """The setting that names this model, for messages."""
+    revision: str | None = None
+
+    @abstractmethod
+    def folder(self, weights: bool) -> Path:
+        """A local folder with the settings and the tokenizer, and with the weights if asked."""
+
+    @abstractmethod
+    def _stamp(self) -> str:
+        """Cheap to get, and changes whenever a file does."""
+
+    def digest(self, shelf: StorePath) -> str:
+        """Of the configuration and the weights. It is kept under `shelf`, so other jobs need not fetch them."""
+        place = shelf / f"{self._stamp()}.json"
+        if stored := read_document(place):
+            return stored["digest"]
+        folder = self.folder(weights=True)
+        result = digest(list(parallel(file_digest, [folder / "config.json", *sorted(folder.glob(f"*{_WEIGHTS}"))])))
+        write_document(place, {"path": self.path, "digest": result})
+        return result
+
+    def _require(self, names: Collection[str], weights: bool) -> None:
+        if "config.json" not in names:
+            raise InputError(f"{self.key}: {self.path} has no config.json. Name a transformers model's folder.")
+        if weights and not any(name.endswith(_WEIGHTS) for name in names):
+            raise InputError(f"{self.key}: {self.path} has no {_WEIGHTS} weights. Save it with save_pretrained.")
+
+
+def find_model(path: str, revision: str | None, key: str) -> ModelFiles:
+    if "://" not in path and not Path(path).is_absolute():
+        return _OnHub(path, revision, key)
+    if revision:
+        raise InputError(f"{key}: only a hub model has a revision. Remove the revision.")
+    return _InStore(locate(path), key)
+
+
+class _InStore(ModelFiles):
+    def __init__(self, place: StorePath, key: str) -> None:
+        self.path, self.key, self._place = str(place), key, place
+        inside = (entry for entry in place.list() if "/" not in entry.path.below(place))
+        self._entries = {e.path.name: e for e in inside if e.path.name.endswith((*_SETTINGS, _WEIGHTS))}
+        self._require(self._entries, weights=True)
+
+    def _stamp(self) -> str:
+        return digest(self.path, {name: (entry.size, entry.version) for name, entry in self._entries.items()})
+
+    def folder(self, weights: bool) -> Path:
+        if isinstance(self._place, LocalPath):
+            return self._place.path
+        folder = cache_folder() / "models" / self._stamp()
+        folder.mkdir(parents=True, exist_ok=True)
+
+        def fetch(entry: Entry) -> None:
+            partial = folder / f".{uuid.uuid4().hex}.partial"
+            entry.path.download(partial)
+            partial.replace(folder / entry.path.name)
+
+        wanted = [name for name in self._entries if weights or not name.endswith(_WEIGHTS)]
+        list(parallel(fetch, [self._entries[name] for name in wanted if not (folder / name).exists()]))
+        return folder
+
+
+class _OnHub(ModelFiles):
+    def __init__(self, path: str, revision: str | None, key: str) -> None:
+        self.path, self.key, self.revision = path, key, revision
+        # The commit, so that every later fetch gets the same files.
+        self.revision = self.folder(weights=False).name
+
+    def _stamp(self) -> str:
+        return digest(self.path, self.revision)
+
+    def folder(self, weights: bool) -> Path:
+        from huggingface_hub import snapshot_download
+
+        patterns = [f"*{suffix}" for suffix in (*_SETTINGS, *[_WEIGHTS] * weights)]
+        with self._explained():
+            folder = Path(
+                snapshot_download(self.path, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*")
+            )
+        self._require([file.name for file in folder.iterdir()], weights)
+        return folder
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except (OSError, errors.HFValidationError) as error:
+            cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+            if isinstance(error, errors.HFValidationError) or status in (400, 401, 403, 404):
+                raise InputError(
+                    f"{self.key}: {self.path} is neither a folder beside the recipe nor a model that the hub "
+                    "serves. Check the name and the revision, and set HF_TOKEN for a private model."
+                ) from error
+            raise InterruptionError(
+                f"{self.key}: cannot fetch {self.path} from the hub ({first_line(error)}) Run again, or name a folder."
+            ) from error

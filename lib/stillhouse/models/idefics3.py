@@ -1,0 +1,79 @@
+"""SmolVLM and Idefics3: a SigLIP encoder over square tiles, a pixel-shuffle projector and a Llama decoder."""
+
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import Idefics3Processor
+
+from stillhouse.data.images import Picture
+from stillhouse.models.family import Family, Network, Stage
+from stillhouse.recipe.schema import Group
+
+
+class Idefics3(Family):
+    groups: ClassVar[dict[Group, tuple[str, ...]]] = {
+        "vision": ("model.vision_model",),
+        "projector": ("model.connector",),
+        "language": ("model.text_model", "lm_head"),
+    }
+
+    def __init__(self, folder: Path, config: Any, settings: dict[str, Any]) -> None:
+        self.config = config
+        self.processor = Idefics3Processor.from_pretrained(folder, **settings)
+        self.image_token = self.processor.image_token_id
+        self.end_token = self.processor.tokenizer.convert_tokens_to_ids(self.processor.end_of_utterance_token)
+        self._tokens = lru_cache(64)(self._tokens_of_grid)
+        side = self.processor.image_processor.max_image_size["longest_edge"]
+        self._patches = (side // config.vision_config.patch_size) ** 2
+        if self._patches != self.processor.image_seq_len * config.scale_factor**2:
+            raise ValueError(
+                f"tiles of {side} pixels give {self._patches / config.scale_factor**2:g} embeddings, "
+                f"but image_seq_len is {self.processor.image_seq_len}."
+            )
+
+    def processor_keys(self) -> set[str]:
+        return set(self.processor.image_processor.valid_kwargs.__annotations__) | {"image_seq_len"}
+
+    def image_settings(self) -> dict[str, Any]:
+        images = self.processor.image_processor
+        settings = {key: value for key, value in images.to_dict().items() if key in self.processor_keys()}
+        return settings | {"image_seq_len": self.processor.image_seq_len}
+
+    def expand(self, picture: Picture) -> list[int]:
+        images = self.processor.image_processor
+        if not images.do_image_splitting:
+            return self._tokens(0, 0)
+        # The processor's own resizing, on a batch of no images. Its `get_number_of_image_patches`
+        # rounds differently and would be a tile off for some shapes.
+        width, height = picture.size
+        shape = torch.empty(0, 3, height, width)
+        if images.do_resize:
+            shape = images.resize(shape, images.size)
+        tile = images.max_image_size["longest_edge"]
+        rows, columns = (side // tile for side in images.resize_for_vision_encoder(shape, tile).shape[2:])
+        return self._tokens(rows, columns) if rows * columns > 1 else self._tokens(0, 0)
+
+    def _tokens_of_grid(self, rows: int, columns: int) -> list[int]:
+        text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+        return self.processor.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+
+    def pixels(self, picture: Picture) -> Tensor:
+        return self.processor.image_processor([[picture.decode()]], return_tensors="pt")["pixel_values"][0]
+
+    def stages(self, network: Network) -> list[Stage]:
+        vision, connector, config = (
+            network.model.vision_model,
+            network.model.connector,
+            self.config.vision_config,
+        )
+        width = config.num_hidden_layers * config.hidden_size
+        return [
+            Stage("vision", vision, lambda pixels: vision(pixels).last_hidden_state, self._patches, width),
+            Stage("projector", connector, connector, self.processor.image_seq_len),
+        ]
+
+    def decoder(self, network: Network) -> nn.Module:
+        return network.model.text_model

@@ -1,0 +1,107 @@
+"""From a model's files to its renderer, and on to a loaded `Model`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from huggingface_hub.utils import disable_progress_bars
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.utils import logging
+
+from stillhouse.data.images import Picture
+from stillhouse.errors import InputError, first_line, suggest
+from stillhouse.models.attention import IMPLEMENTATION
+from stillhouse.models.cache import FeatureCache
+from stillhouse.models.family import Family, Network
+from stillhouse.models.files import ModelFiles
+from stillhouse.models.hardware import pick_device
+from stillhouse.models.idefics3 import Idefics3
+from stillhouse.models.model import Model
+from stillhouse.models.rendering import Renderer
+from stillhouse.models.tuning import make_trainable
+from stillhouse.recipe.schema import Precision, Student, Train
+
+FAMILIES: dict[str, type[Family]] = {"idefics3": Idefics3}
+_PROBE = Picture(b"P5 16 1 255 " + bytes(16))
+
+
+def quieten_libraries() -> None:
+    """Leave the terminal to our own messages."""
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    disable_progress_bars()
+
+
+class Pretrained:
+    """A model whose processor is open and whose weights are not loaded yet."""
+
+    def __init__(self, files: ModelFiles, processor: dict[str, Any]) -> None:
+        self.files = files
+        folder = files.folder(weights=False)
+        with self._explained():
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            if config.model_type not in FAMILIES:
+                raise InputError(
+                    f"{files.key}: {files.path} is of type {config.model_type!r}. "
+                    f"The supported types are: {', '.join(FAMILIES)}."
+                )
+            self.family = FAMILIES[config.model_type](folder, config, processor)
+            known = self.family.processor_keys()
+            for key in processor.keys() - known:
+                section = files.key.removesuffix(".path")
+                raise InputError(f"{section}.processor: unknown key {key!r}. {suggest(key, known)}")
+            self.family.pixels(_PROBE)  # The processor checks its settings only when it runs.
+        self.renderer = Renderer(self.family)
+
+    def load(self, precision: Precision, cache: FeatureCache, pack_tokens: int | None = None) -> Model:
+        """For scoring and generating."""
+        dtype = getattr(torch, precision)
+        return Model(self.renderer, self._network(dtype).to(pick_device()), dtype, cache, pack_tokens=pack_tokens)
+
+    def load_trainable(self, precision: Precision, cache: FeatureCache, student: Student, train: Train) -> Model:
+        dtype = getattr(torch, precision)
+        # Master weights start from all the bits that the files have.
+        network = self._network(dtype if student.lora else torch.float32)
+        adapters = make_trainable(network, self.family, student, train.seed)
+        for weight in network.parameters():
+            weight.data = weight.data.to(torch.float32 if weight.requires_grad else dtype)
+        if train.activation_checkpointing:
+            network.activation_checkpointing_enable()
+        network.to(pick_device()).train()
+        return Model(self.renderer, network, dtype, cache, adapters, train.micro_batch_tokens)
+
+    def outline(self) -> Network:
+        """The network's structure, without weights."""
+        with torch.device("meta"):
+            return AutoModelForImageTextToText.from_config(self.family.config).requires_grad_(False)
+
+    def _network(self, dtype: torch.dtype) -> Network:
+        folder = self.files.folder(weights=True)
+        with self._explained():
+            network, report = AutoModelForImageTextToText.from_pretrained(
+                folder,
+                dtype=dtype,
+                attn_implementation=IMPLEMENTATION,
+                use_safetensors=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        if wrong := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+            raise InputError(
+                f"{self.files.key}: {len(wrong)} tensors of {self.files.path} are missing or have the wrong "
+                f"shape, such as {wrong[0]}. Fetch or save the model again."
+            )
+        return network.requires_grad_(False)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, TypeError, StrictDataclassError, SafetensorError) as error:
+            raise InputError(
+                f"{self.files.key}: cannot load {self.files.path}: {first_line(error)} "
+                "Check the processor's settings, and that the model was saved whole with its processor."
+            ) from error

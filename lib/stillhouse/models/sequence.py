@@ -1,0 +1,44 @@
+"""A rendered sample: what a model reads, and where it is scored."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stillhouse.data.images import Picture
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The positions that one picture's embeddings fill."""
+
+    picture: Picture
+    positions: Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Sequence:
+    ids: Indices
+    """Exactly what the model's own processor gives for the whole conversation."""
+    scored: Indices
+    """The positions whose output is read. Each predicts the token after it."""
+    answer: NDArray[np.bool_]
+    """Which of the targets are the final answer."""
+    prompt_length: int
+    """Where the last assistant turn starts."""
+    slots: tuple[Slots, ...]
+
+    @property
+    def targets(self) -> Indices:
+        return self.ids[self.scored + 1]
+
+    def __len__(self) -> int:
+        """The positions that have to be computed: nothing after the last scored one."""
+        return int(self.scored[-1]) + 1
+
+    def prompt(self) -> "Sequence":
+        """Up to the last assistant turn, scored only where that turn's first token is predicted."""
+        slots = tuple(slots for slots in self.slots if slots.positions[0] < self.prompt_length)
+        return replace(self, scored=np.array([self.prompt_length - 1]), answer=np.zeros(1, bool), slots=slots)

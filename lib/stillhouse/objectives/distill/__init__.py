@@ -1,0 +1,1 @@
+"""Offline distillation from a teacher that sees privileged parts, or that is larger."""

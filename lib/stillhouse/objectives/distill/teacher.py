@@ -1,0 +1,112 @@
+"""The teacher's side: what it is shown, and the traces that it leaves."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stillhouse.data.index import Failure
+from stillhouse.data.sample import Sample
+from stillhouse.errors import InputError, RowError
+from stillhouse.models.model import Model
+from stillhouse.models.rendering import Renderer
+from stillhouse.models.sequence import Sequence
+from stillhouse.objectives.distill.loss import log_tail
+from stillhouse.recipe.schema import Distill
+from stillhouse.traces.shard import Trace
+
+
+def temperatures(settings: Distill) -> list[float]:
+    """Those for which a trace holds the tail. Runs at 1 and at 2 share their traces."""
+    return sorted({1.0, 2.0, settings.temperature})
+
+
+def trace_settings(settings: Distill, teacher: Renderer, weights: str, precision: str) -> dict[str, Any]:
+    return {
+        "weights": weights,
+        "rendering": teacher.fingerprint,
+        "wording": [settings.intro, settings.transition],
+        "top_k": settings.top_k,
+        "temperatures": temperatures(settings),
+        "precision": precision,
+    }
+
+
+def require_same_vocabulary(student: Renderer, teacher: Renderer) -> None:
+    """Token for token. The heads' sizes say nothing: they may be padded, or equal by chance."""
+    if different := student.vocabulary.items() ^ teacher.vocabulary.items():
+        token, _ = min(different)
+        raise InputError(
+            f"objective.teacher: its vocabulary is not the student's. {token!r} is token "
+            f"{teacher.vocabulary.get(token)} for the teacher and {student.vocabulary.get(token)} for the "
+            "student. Choose a teacher with the same tokenizer."
+        )
+
+
+def teacher_sequence(teacher: Renderer, settings: Distill, sample: Sample, student: Sequence) -> Sequence:
+    """The sample with its hints, which must leave the student's targets as they are."""
+    try:
+        sequence = teacher.render(sample.teacher_view(settings.intro, settings.transition))
+    except RowError as error:
+        raise RowError(f"For the teacher: {error}") from error
+    if not np.array_equal(sequence.targets, student.targets):
+        raise RowError("The teacher's chat template gives other target tokens than the student's.")
+    return sequence
+
+
+@dataclass(frozen=True)
+class Collector:
+    model: Model
+    settings: Distill
+
+    def collect(self, samples: list[Sample]) -> Iterator[Trace | Failure]:
+        """One result for each sample, in order."""
+        done = 0
+        try:
+            for result in self._collect(samples):
+                yield result
+                done += 1
+            return
+        except torch.OutOfMemoryError:
+            pass  # Going on outside the handler frees the tensors that the traceback holds.
+        if len(samples) == 1:
+            yield _failure(samples[0], "The teacher ran out of memory. Shorten the row, or use a larger device.")
+        else:
+            for sample in samples[done:]:
+                yield from self.collect([sample])
+
+    @torch.no_grad()
+    def _collect(self, samples: list[Sample]) -> Iterator[Trace | Failure]:
+        renderer = self.model.renderer
+        views = []
+        for sample in samples:
+            plain = renderer.render(sample.student_view())
+            views.append([teacher_sequence(renderer, self.settings, sample, plain), plain][: 1 + sample.has_hints])
+        states = self.model.hidden_states([sequence for pair in views for sequence in pair])
+        for sample, pair in zip(samples, views, strict=True):
+            hidden = [next(states) for _ in pair]
+            chunks = [self._summarise(*(each[at] for each in hidden)) for at in self.model.chunks(len(hidden[0]))]
+            ids, log_probs, tails, weights = (torch.cat(parts).cpu() for parts in zip(*chunks, strict=True))
+            if log_probs.isnan().any() or not weights.isfinite().all():
+                yield _failure(sample, "The teacher's output is not finite. Set model.dtype to float32.")
+                continue
+            halves = (tensor.half().numpy() for tensor in (log_probs, tails, weights))
+            targets = pair[0].targets.astype(np.int32)
+            yield Trace(sample.origin.position, sample.digest(), targets, ids.int().numpy(), *halves)
+
+    def _summarise(self, hinted: Tensor, plain: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        log_p = self.model.log_probs(hinted)
+        top, ids = log_p.topk(min(self.settings.top_k, log_p.shape[-1]))
+        tails = [log_tail(log_p if t == 1 else (log_p / t).log_softmax(-1), ids) for t in temperatures(self.settings)]
+        if plain is None:
+            weights = torch.ones_like(top[:, 0])
+        else:
+            weights = (log_p.exp() * (log_p - self.model.log_probs(plain))).sum(-1).clamp(min=0)
+        return ids, top, torch.stack(tails, dim=-1).clamp(max=0), weights
+
+
+def _failure(sample: Sample, reason: str) -> Failure:
+    return Failure(sample.origin.position, sample.origin.row, sample.id, reason)

@@ -1,0 +1,195 @@
+"""Every recipe key, with its type and default. docs/recipe.md lists the same keys."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from stillhouse.errors import suggest
+
+Group = Literal["vision", "audio", "projector", "language"]
+Precision = Literal["bfloat16", "float16", "float32"]
+Metric = Literal["accuracy", "parse_rate", "loss", "kl", "answer_kl", "kl_closed", "answer_kl_closed"]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Location = Annotated[str, Field(min_length=1)]
+
+NAME = r"[A-Za-z0-9][A-Za-z0-9._-]*"
+
+
+def _path_alone(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+def _one_or_many(value: Any) -> Any:
+    return [_path_alone(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def keys_are_known(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
+        return values
+
+
+class Lora(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32
+    dropout: Share = 0.0
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """Endings of linear layers' names. By default, all of them in the unfrozen towers."""
+
+
+class Pretrained(Section):
+    path: Location
+    revision: str | None = None
+    processor: dict[str, Any] = {}
+
+
+class Student(Pretrained):
+    freeze: tuple[Group, ...] = ("vision", "audio", "projector")
+    lora: Lora | None = None
+    dtype: Literal["auto", Precision] = "auto"
+
+    @model_validator(mode="after")
+    def something_trains(self) -> Self:
+        if {"vision", "projector", "language"} <= set(self.freeze):
+            raise ValueError("freeze leaves nothing to train. Remove a group from it.")
+        return self
+
+
+class Source(Section):
+    path: Location
+    name: str | None = None
+    format: Literal["plain", "messages", "thinkmorph"] | None = None
+    columns: dict[str, str | None] = {}
+    """Our field to the file's column. Null ignores the column of that name."""
+    limit: PositiveInt | None = None
+    prompt: str | None = None
+    system: str | None = None
+    interleaved: bool = False
+
+
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_one_or_many)]
+
+
+class Data(Section):
+    train: Annotated[Sources, Field(min_length=1)]
+    eval: Sources = ()
+    max_length: PositiveInt | None = None
+    failure_budget: Share = 0.001
+
+
+class Sft(Section):
+    kind: Literal["sft"]
+
+
+class Distill(Section):
+    """Match a teacher's next-token distribution on the student's own target tokens."""
+
+    kind: Literal["distill"]
+    teacher: Annotated[Pretrained, BeforeValidator(_path_alone)] | None = None
+    temperature: PositiveFloat = 1.0
+    top_k: PositiveInt = 24
+    tail: Literal["bucket", "drop"] = "bucket"
+    """`bucket` makes all other tokens one more entry; `drop` renormalises over the top K."""
+    kd_weight: PositiveFloat = 0.5
+    ce_weight: NonNegativeFloat = 1.0
+    weighting: Literal["sensitivity", "uniform"] = "sensitivity"
+    intro: str = "\nUse these hints without mentioning them:\n"
+    transition: str = "\nNow answer the question yourself."
+
+
+class Train(Section):
+    epochs: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    batch_size: PositiveInt = 16
+    lr: PositiveFloat | None = None
+    min_lr: NonNegativeFloat = 0.0
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_steps: NonNegativeInt | None = None
+    betas: tuple[Share, Share] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    clip: NonNegativeFloat = 1.0
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    checkpoint_steps: PositiveInt = 100
+    keep_checkpoints: PositiveInt = 2
+    activation_checkpointing: bool = False
+    micro_batch_tokens: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def length_is_given_once(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("give epochs or steps, not both. Set the other to null.")
+        return self
+
+
+class Gate(Section):
+    metric: Metric = "accuracy"
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def has_a_bound(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("give min, max or both.")
+        return self
+
+
+class Evaluate(Section):
+    max_new_tokens: PositiveInt = 1024
+    min_new_tokens: NonNegativeInt = 0
+    batch_size: PositiveInt = 64
+    numeric_tolerance: Share = 0.0
+    examples: NonNegativeInt = 24
+    gate: Gate | None = None
+    promote_to: Annotated[str, Field(pattern=f"^{NAME}$")] | None = None
+
+
+class Cache(Section):
+    path: Location | None = None
+    gigabytes: NonNegativeFloat = 20
+
+
+class Cluster(Section):
+    nodes: PositiveInt = 1
+    gpus_per_node: NonNegativeInt = 1
+
+
+class Recipe(Section):
+    name: Annotated[str, Field(pattern=rf"^{NAME}(\{{inputs\}}[A-Za-z0-9._-]*)?$", max_length=120)]
+    store: Location
+    model: Student
+    data: Data
+    objective: Annotated[Sft | Distill, Field(discriminator="kind")]
+    train: Train = Train()
+    evaluate: Evaluate = Evaluate()
+    cache: Cache = Cache()
+    cluster: Cluster = Cluster()
+
+    @model_validator(mode="after")
+    def gate_can_be_judged(self) -> Self:
+        gate = self.evaluate.gate
+        if (gate or self.evaluate.promote_to) and not self.data.eval:
+            raise ValueError("evaluate.gate and evaluate.promote_to need rows in data.eval.")
+        if gate and "kl" in gate.metric and not isinstance(self.objective, Distill):
+            raise ValueError(f"evaluate.gate.metric {gate.metric} needs a teacher: objective.kind distill.")
+        return self
+
+    @property
+    def lr(self) -> float:
+        return self.train.lr or (2e-4 if self.model.lora else 1e-5)

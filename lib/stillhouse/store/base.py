@@ -1,0 +1,74 @@
+"""The interface that every kind of store implements."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from io import RawIOBase
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: StorePath
+    size: int
+    version: str
+    """Changes whenever the content does."""
+
+
+class StorePath(ABC):
+    """An object, or the prefix of some. A write is seen whole or not at all.
+
+    Reading what is absent raises `MissingError`. Every other failure is a `StillhouseError` too.
+    """
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    @abstractmethod
+    def __truediv__(self, relative: str) -> StorePath: ...
+
+    @abstractmethod
+    def stat(self) -> Entry | None:
+        """None unless this is an object."""
+
+    @abstractmethod
+    def list(self) -> Iterator[Entry]:
+        """Every object below this prefix, at any depth and in no promised order."""
+
+    @abstractmethod
+    def open(self) -> RawIOBase:
+        """A seekable, unbuffered reader."""
+
+    @abstractmethod
+    def read(self, span: tuple[int, int] | None = None) -> bytes:
+        """The whole object, or the bytes from `span[0]` up to `span[1]`."""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def upload(self, file: Path) -> None: ...
+
+    @abstractmethod
+    def download(self, file: Path) -> None: ...
+
+    @abstractmethod
+    def delete(self) -> None:
+        """Remove the object if it exists."""
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    @property
+    def parent(self) -> StorePath:
+        return self / ".."
+
+    def exists(self) -> bool:
+        return self.stat() is not None
+
+    def below(self, prefix: StorePath) -> str:
+        """This path as seen from `prefix`."""
+        return str(self).removeprefix(str(prefix)).lstrip("/")

@@ -1,0 +1,38 @@
+"""JSON documents that name their format version."""
+
+import json
+from typing import Any
+
+from stillhouse.errors import InputError, MissingError
+from stillhouse.store.base import StorePath
+
+FORMAT_VERSION = 1
+"""Of everything in a store. docs/store.md describes it."""
+
+
+class DamagedError(InputError):
+    """Something in the store is not as it was written."""
+
+
+def check_version(version: object, where: object) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{where} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade Stillhouse."
+        )
+
+
+def write_document(path: StorePath, content: dict[str, Any], indent: int | None = 1) -> None:
+    path.write(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent).encode() + b"\n")
+
+
+def read_document(path: StorePath) -> dict[str, Any] | None:
+    """The document without its version, or None if there is none."""
+    try:
+        content = json.loads(path.read())
+        version = content.pop("format_version")
+    except MissingError:
+        return None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedError(f"{path} is damaged. Delete it and run again.") from error
+    check_version(version, path)
+    return content

@@ -1,0 +1,22 @@
+"""Folders of several files that count only once a marker, written last, lists them."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from stillhouse.background import parallel
+from stillhouse.store.base import StorePath
+from stillhouse.store.documents import read_document, write_document
+
+_MARKER = "stillhouse.json"
+
+
+def publish(folder: Path, place: StorePath, last: Collection[str]) -> None:
+    """`last` names the files without which other programs, which ignore the marker, load nothing."""
+    files = sorted(folder.iterdir())
+    for late in (False, True):
+        list(parallel(lambda file: (place / file.name).upload(file), [f for f in files if (f.name in last) == late]))
+    write_document(place / _MARKER, {"files": {file.name: file.stat().st_size for file in files}})
+
+
+def is_published(place: StorePath) -> bool:
+    return read_document(place / _MARKER) is not None

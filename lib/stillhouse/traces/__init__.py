@@ -1,0 +1,1 @@
+"""What a teacher said about each target token, as Parquet shards."""

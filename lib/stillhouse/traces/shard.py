@@ -1,0 +1,84 @@
+"""The shard format: one Parquet file for a block of rows, one Parquet row for a sample."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from stillhouse.store.documents import FORMAT_VERSION, DamagedError, check_version
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Every array has one entry for each target token."""
+
+    position: int
+    """The sample's, within its block."""
+    sample: str
+    """The digest of its content."""
+    targets: NDArray[np.int32]
+    ids: NDArray[np.int32]
+    """[tokens, K]: the teacher's likeliest tokens."""
+    log_probs: NDArray[np.float16]
+    """[tokens, K], at temperature 1 and over the whole vocabulary."""
+    log_tail: NDArray[np.float16]
+    """[tokens, temperatures]: of the mass outside the top K."""
+    weights: NDArray[np.float16]
+    """KL(teacher with hints || teacher without), or 1 for a sample that has none."""
+
+
+_ARRAYS = {
+    "targets": pa.int32(),
+    "ids": pa.int32(),
+    "log_probs": pa.float16(),
+    "log_tail": pa.float16(),
+    "weights": pa.float16(),
+}
+_MATRICES = ("ids", "log_probs", "log_tail")
+
+
+def encode(traces: list[Trace], name: str) -> bytes:
+    """`name` says which teacher and block the shard is for, so that a misplaced file is noticed."""
+    columns = {
+        "position": pa.array([trace.position for trace in traces], pa.int32()),
+        "sample": pa.array([bytes.fromhex(trace.sample) for trace in traces], pa.binary(16)),
+    }
+    for field, kind in _ARRAYS.items():
+        columns[field] = pa.array([getattr(trace, field).ravel() for trace in traces], pa.list_(kind))
+    output = io.BytesIO()
+    pq.write_table(
+        pa.table(columns, metadata={"format_version": str(FORMAT_VERSION), "name": name}),
+        output,
+        compression="zstd",
+        compression_level=9,
+        use_dictionary=False,
+        use_byte_stream_split=[f"{field}.list.element" for field in _ARRAYS],
+        write_statistics=False,
+        write_page_checksum=True,
+    )
+    return output.getvalue()
+
+
+def decode(data: bytes, name: str) -> dict[int, Trace]:
+    """Traces by position."""
+    try:
+        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(use_threads=False)
+        metadata = table.schema.metadata or {}
+        version, found = int(metadata[b"format_version"]), metadata[b"name"].decode()
+        check_version(version, f"The shard {name}")
+        if found != name:
+            raise DamagedError(f"The shard {name} holds the traces of {found}.")
+        return {trace.position: trace for trace in (_trace(table, row) for row in range(len(table)))}
+    except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+        raise DamagedError(f"The shard {name} is damaged.") from error
+
+
+def _trace(table: Any, row: int) -> Trace:
+    arrays = {field: table[field][row].values.to_numpy() for field in _ARRAYS}
+    for field in _MATRICES:
+        arrays[field] = arrays[field].reshape(len(arrays["targets"]), -1)
+    return Trace(table["position"][row].as_py(), table["sample"][row].as_py().hex(), **arrays)
