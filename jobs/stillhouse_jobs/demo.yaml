@@ -12,7 +12,9 @@ data:
     - path: squares/eval.jsonl
 objective:
   kind: distill
-train: {epochs: 5, batch_size: 8, lr: 5.0e-4}
+  intro: "\nHere is a close-up of the square in question:\n"
+  transition: "\nWhat number is in the close-up?"
+train: {epochs: 5, batch_size: 4, lr: 5.0e-4}
 evaluate:
   max_new_tokens: 16
   examples: 12

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -90,7 +90,7 @@ class JsonLines:
     def rows(self, extent: Extent) -> Iterator[Row]:
         return self._parse(self._path.read((extent.start, extent.stop)).split(b"\n"), extent.first_row)
 
-    def _next_lines(self, file: BufferedReader, first_row: int) -> list[bytes]:
+    def _next_lines(self, file: BinaryIO, first_row: int) -> list[bytes]:
         lines: list[bytes] = []
         rows = size = 0
         while rows < BLOCK_ROWS and size < _EXTENT_BYTES and (line := file.readline(MAX_LINE_BYTES + 1)):

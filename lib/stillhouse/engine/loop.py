@@ -38,7 +38,9 @@ def accumulate(step: Step, backward: Callable[[torch.Tensor], None]) -> dict[str
     totals: dict[str, Any] = dict.fromkeys(step.terms, 0.0)
     for sums in step.losses:
         means = {name: total / step.terms[name].count for name, total in sums.items()}
-        backward(torch.stack([step.terms[name].weight * mean for name, mean in means.items()]).sum())
+        loss = torch.stack([step.terms[name].weight * mean for name, mean in means.items()]).sum()
+        if loss.requires_grad:  # It does not for text alone, when only the image side trains.
+            backward(loss)
         for name, mean in means.items():
             totals[name] += mean.detach()
     values = {name: float(total) for name, total in totals.items()}

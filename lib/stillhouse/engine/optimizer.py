@@ -38,8 +38,7 @@ class Optimizer:
         self._scaler = torch.amp.GradScaler(model.device.type, enabled=model.dtype == torch.float16)
 
     def backward(self, loss: Tensor) -> None:
-        if loss.requires_grad:  # It does not for text alone, when only the image side trains.
-            self._scaler.scale(loss).backward()
+        self._scaler.scale(loss).backward()
 
     def step(self, lr: float) -> float | None:
         """Returns the gradient's norm before clipping, or None if float16 overflowed and the step was skipped."""

@@ -39,8 +39,8 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 def grouped_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, **masking: Any) -> Tensor:
     """Torch's kernel. On a CPU it runs in float32, which is also faster there."""
-    inputs = [tensor.float() if tensor.device.type == "cpu" else tensor for tensor in (query, key, value)]
-    output = scaled_dot_product_attention(*inputs, scale=scale, enable_gqa=True, **masking)
+    q, k, v = (tensor.float() if tensor.device.type == "cpu" else tensor for tensor in (query, key, value))
+    output = scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True, **masking)
     return output.to(query.dtype).transpose(1, 2)
 
 

@@ -40,7 +40,7 @@ def progress(title: str, total: int | None, done: float = 0) -> Iterator[Callabl
         transient=total is None,
         disable=not _console.is_terminal,
     )
-    task = bar.add_task(title, total=total, completed=done, note="")
+    task = bar.add_task(title, total=total, completed=int(done), note="")
     last_line = time.monotonic()
 
     def advance(count: float, note: str = "") -> None:

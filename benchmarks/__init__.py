@@ -1,0 +1,1 @@
+"""Stillhouse beside its peers, and the check of the CUDA path."""

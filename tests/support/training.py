@@ -1,0 +1,44 @@
+"""One step's loss and gradients, through the library."""
+
+import torch
+
+from stillhouse.engine.loop import accumulate
+from stillhouse.objectives.distill.objective import DistillObjective
+from stillhouse.objectives.sft import SftObjective
+
+
+def samples_of(run):
+    return [sample for _, samples in run.train_data.read() for sample in samples]
+
+
+def load(run):
+    model = run.student.load_trainable(run.precision, run.cache, run.recipe.model, run.recipe.train)
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.trainable.items():
+        if "lora_B" in name:  # While these are zero, the other half of each adapter has no gradient.
+            weight.detach().normal_(std=0.02, generator=generator)
+    return model
+
+
+def one_step(run, model=None):
+    model = model or load(run)
+    model.network.zero_grad()
+    objective = DistillObjective(model, run.distill, run.archive) if run.distill else SftObjective(model)
+    losses = accumulate(objective.prepare(samples_of(run)), torch.Tensor.backward)
+    return losses, {name: weight.grad for name, weight in model.trainable.items()}
+
+
+def gradients_of(network):
+    return {name: weight.grad for name, weight in network.named_parameters() if weight.requires_grad}
+
+
+def relative_error(ours, theirs):
+    """Over all gradients together."""
+    assert ours.keys() == theirs.keys()
+    ours, theirs = (torch.cat([side[name].flatten() for name in sorted(side)]) for side in (ours, theirs))
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+def assert_same_gradients(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=2e-5)
+    assert relative_error(ours, theirs) < 2e-5
