@@ -28,7 +28,9 @@ def test_figures_equal_plain_transformers(project, larger):
         after, inside = (len(student.tokenizer.encode(text)) for text in ("</answer>", "blue"))
         answers = [gaps[0][:-1], gaps[1][:-1], gaps[2][-1 - after - inside : -1 - after], gaps[3][:-1]]
         expected = [student.loss(MIXED), torch.cat(gaps).mean(), torch.cat(answers).mean()]
-        assert [metrics[role][key] for key in ("loss", "kl", "answer_kl")] == pytest.approx(list(map(float, expected)), rel=1e-4)
+        assert [metrics[role][key] for key in ("loss", "kl", "answer_kl")] == pytest.approx(
+            list(map(float, expected)), rel=1e-4
+        )
     assert metrics["trained"]["kl_closed"] == pytest.approx(1 - metrics["trained"]["kl"] / metrics["base"]["kl"])
 
 

@@ -1,0 +1,32 @@
+"""The model and the rows, as every peer loads them."""
+
+import io
+from typing import Any
+
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def load(path: str) -> tuple[Any, Any]:
+    processor = AutoProcessor.from_pretrained(path, do_image_splitting=False)
+    return AutoModelForImageTextToText.from_pretrained(path, dtype=torch.bfloat16).to(DEVICE), processor
+
+
+def picture(cell: dict[str, bytes]) -> Image.Image:
+    image = Image.open(io.BytesIO(cell["bytes"])).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def text(words: str) -> dict[str, str]:
+    return {"type": "text", "text": words}
+
+
+def question(row: dict[str, Any], *more: dict[str, str]) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": [{"type": "image"}, text(row["question"]), *more]}]
+
+
+def answer(row: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"role": "assistant", "content": [text(row["answer"])]}]

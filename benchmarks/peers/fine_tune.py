@@ -1,0 +1,77 @@
+"""LoRA fine-tuning with TRL's SFTTrainer. It saves only the adapter."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+from datasets import Dataset
+from peft import LoraConfig
+from trl import SFTConfig, SFTTrainer
+
+from benchmarks.peers.common import DEVICE, answer, load, picture, question
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    for name in ("model", "rows", "output"):
+        parser.add_argument(name)
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=-1)
+    parser.add_argument("--encoder", action="store_true")
+    parser.add_argument("--no-autocast", action="store_true")
+    options = parser.parse_args()
+
+    def conversational(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+        return {
+            "images": [[picture(row["image"])] for row in rows],
+            "prompt": list(map(question, rows)),
+            "completion": list(map(answer, rows)),
+        }
+
+    model, processor = load(options.model)
+    towers = "text_model|vision_model" if options.encoder else "text_model"
+    trainer = SFTTrainer(
+        model,
+        SFTConfig(
+            output_dir=options.output,
+            use_cpu=DEVICE == "cpu",
+            bf16=not options.no_autocast,
+            activation_checkpointing=False,
+            max_length=None,
+            per_device_train_batch_size=8,
+            num_train_epochs=options.epochs,
+            max_steps=options.steps,
+            learning_rate=2e-4,
+            lr_scheduler_type="cosine",
+            adam_beta2=0.95,
+            train_sampling_strategy="sequential",  # The file is in the order of our first epoch.
+            remove_unused_columns=False,
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+        ),
+        train_dataset=Dataset(pq.read_table(options.rows)).with_transform(conversational),
+        processing_class=processor,
+        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules=rf"model\.({towers})\..*(_proj|fc\d)"),
+    )
+    collate, end = trainer.data_collator, processor.tokenizer.eos_token_id
+
+    def without_last_newline(examples: list[dict[str, Any]]) -> dict[str, Any]:
+        """TRL also supervises the newline after the end token. Leaving it out makes the losses comparable."""
+        batch = collate(examples)
+        batch["labels"][:, 1:][batch["input_ids"][:, :-1] == end] = -100
+        return batch
+
+    trainer.data_collator = without_last_newline
+    trainer.train()
+    trainer.model.save_pretrained(options.output)
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    parameters = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
+    Path(options.output, "result.json").write_text(json.dumps({"losses": losses, "parameters": parameters}))
+
+
+if __name__ == "__main__":
+    main()
