@@ -20,7 +20,6 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--steps", type=int, default=-1)
     parser.add_argument("--encoder", action="store_true")
-    parser.add_argument("--no-autocast", action="store_true")
     options = parser.parse_args()
 
     def conversational(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -38,7 +37,7 @@ def main() -> None:
         SFTConfig(
             output_dir=options.output,
             use_cpu=DEVICE == "cpu",
-            bf16=not options.no_autocast,
+            bf16=True,
             activation_checkpointing=False,
             max_length=None,
             per_device_train_batch_size=8,

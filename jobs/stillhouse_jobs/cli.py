@@ -1,5 +1,6 @@
 """The command line. Heavy modules are imported by the command that needs them, so `--help` is quick."""
 
+import gc
 import sys
 import warnings
 from pathlib import Path
@@ -30,9 +31,12 @@ Overrides = Annotated[
 
 def _open(path: Path, overrides: list[str] | None) -> "Run":
     recipe = load_recipe(path, overrides or ())
+    gc.disable()  # The imports make a million objects that live for good. Searching them costs over a second.
     from stillhouse.models.loading import quieten_libraries
     from stillhouse.runs.run import Run
 
+    gc.freeze()
+    gc.enable()
     quieten_libraries()
     return Run(recipe)
 

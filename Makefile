@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test test-cluster test-release lint bench gpu-check
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Stillhouse needs Python 3.11 or newer: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv/.peers: .venv/.installed
+	$(BIN)/pip install -c constraints.txt -e '.[bench]'
+	touch $@
+
+demo: install
+	$(BIN)/stillhouse demo $(ARGS)
+
+test: install
+	$(BIN)/pytest -q -m 'not cluster and not release' $(ARGS)
+
+# Needs minio on PATH.
+test-cluster: install
+	$(BIN)/pytest -q -m cluster $(ARGS)
+
+# Needs chromium on PATH, and downloads SmolVLM-256M and -500M.
+test-release: install
+	$(BIN)/pytest -q -m release $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.peers
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# Installs nothing, so that it runs without a network: it uses .venv if there is one, and PYTHON otherwise.
+gpu-check:
+	PYTHONPATH=lib:jobs:$$PYTHONPATH HF_HUB_OFFLINE=1 \
+		$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
