@@ -14,6 +14,7 @@ from stillhouse.digests import digest
 from stillhouse.models.cache import FeatureCache
 from stillhouse.models.family import Family, Network, Stage
 from stillhouse.models.hardware import to_device
+from stillhouse.models.onednn import prepack
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,9 @@ class Features:
         ready = {name: tensor for name, tensor in known.items() if tensor is not None}
         if fresh := [item for item in media if item.digest not in ready]:
             hidden = torch.cat([to_device(item.tensor, self._device) for item in fresh])
+            if not self.tiles_encoded:
+                for stage in self.frozen:
+                    prepack(stage.module, stage.tokens_per_tile)
             self.tiles_encoded += len(hidden)
             # Without autocast, so that the result does not depend on what else is trained.
             with torch.no_grad(), torch.autocast(self._device.type, enabled=False):

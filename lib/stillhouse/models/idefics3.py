@@ -73,8 +73,13 @@ class Idefics3(Family):
             self.config.vision_config,
         )
         width = config.num_hidden_layers * config.hidden_size
+
+        def encode(pixels: Tensor) -> Tensor:
+            # The patches then come out in rows. Otherwise every layer's residual is added transposed.
+            return vision(pixels.contiguous(memory_format=torch.channels_last)).last_hidden_state
+
         return [
-            Stage("vision", vision, lambda pixels: vision(pixels).last_hidden_state, self._patches, width),
+            Stage("vision", vision, encode, self._patches, width),
             Stage("projector", connector, connector, self.processor.image_seq_len),
         ]
 

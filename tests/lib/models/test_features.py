@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from benchmarks.random_model import save_random_model
+from tests.support.reference import Reference
 from tests.support.rows import MIXED, as_json
-from tests.support.training import assert_same_gradients, load, one_step
+from tests.support.training import assert_same_gradients, load, one_step, samples_of
 
 DISTINCT_PICTURES = 3
 
@@ -68,3 +69,12 @@ def test_one_cache_serves_every_job_and_the_trained_model(project, tmp_path):
     project("run")
     training, held_out = DISTINCT_PICTURES + 3, 3 + 5  # The student's pictures and the teacher's crops.
     assert len(list((tmp_path / "cache").rglob("*.safetensors"))) == training + held_out
+
+
+def test_a_frozen_bfloat16_encoder_gives_what_the_stock_modules_give(project):
+    run = project.open("objective.kind=sft", "model.dtype=bfloat16")
+    model = load(run)
+    media = model.features.load(samples_of(run)[2].pictures)
+    stock = Reference(project.model).model.get_image_features(torch.stack([item.tensor for item in media]))
+    expected = torch.cat(stock.pooler_output)
+    assert (model.features.embed(media) - expected).norm() < 0.02 * expected.norm()

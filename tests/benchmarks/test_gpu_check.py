@@ -1,0 +1,40 @@
+"""The GPU check is only worth running if it works, and if it can fail."""
+
+import re
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import gpu_check
+from benchmarks.random_model import save_random_model
+from stillhouse.models import attention
+from stillhouse.models.flops import training_flops
+from tests.support.rows import plain_rows
+from tests.support.training import load, one_step, samples_of
+
+
+def test_it_passes_on_a_cpu_and_prints_its_figures(capsys):
+    arguments = ["--allow-cpu", "--shape", "tiny", "--batch", "2", "--steps", "1", "--peak-tflops", "1"]
+    assert gpu_check.main(arguments) == 0
+    assert re.search(r"warm cache: [\d,]+ tokens.*MFU [\d.]+%, peak memory", capsys.readouterr().out)
+
+
+def test_it_fails_when_samples_attend_to_each_other(tmp_path, monkeypatch):
+    def leaky(self, layer, query, key, value, scale):
+        return attention.grouped_attention(query, key, value, scale, is_causal=True)
+
+    monkeypatch.setattr(attention.PackedAttention, "__call__", leaky)
+    assert not gpu_check.check_parity(tmp_path, save_random_model(tmp_path / "m", gpu_check.PARITY_SHAPE), "bfloat16")
+
+
+def test_counted_matrix_products_equal_torchs_counter(project):
+    project.write("train.jsonl", [row | {"image": None} for row in plain_rows(4)])
+    run = project.open("objective.kind=sft", "model.lora=null")
+    model = load(run)
+    with FlopCounterMode(display=False) as counter:
+        one_step(run, model)
+    sequences = list(map(model.renderer.render, samples_of(run)))
+    attention_flops = 6 * 2 * 32 * sum(len(sequence) ** 2 for sequence in sequences)
+    assert (
+        training_flops(model, sequences, 0) == counter.get_flop_counts()["Global"][torch.ops.aten.mm] + attention_flops
+    )
