@@ -34,9 +34,7 @@ class KeyValueCache:
     def prefill(self, pack: Pack, first_row: int) -> Attend:
         lengths = list(map(len, pack.sequences))
         packed = PackedAttention(lengths, self._model.device, self._model.dtype)
-        rows = self._model.put(
-            torch.arange(first_row, first_row + len(lengths)).repeat_interleave(torch.tensor(lengths))
-        )
+        rows = self._model.put(first_row + (pack.positions == 0).cumsum(0) - 1)
         positions = self._model.put(pack.positions)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

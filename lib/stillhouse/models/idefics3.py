@@ -23,7 +23,6 @@ class Idefics3(Family):
     def __init__(self, folder: Path, config: Any, settings: dict[str, Any]) -> None:
         self.config = config
         self.processor = Idefics3Processor.from_pretrained(folder, **settings)
-        self._overrides = {key: value for key, value in settings.items() if key != "image_seq_len"}
         self.image_token = self.processor.image_token_id
         self.end_token = self.processor.tokenizer.convert_tokens_to_ids(self.processor.end_of_utterance_token)
         self._tokens = lru_cache(64)(self._tokens_of_grid)
@@ -62,8 +61,7 @@ class Idefics3(Family):
         return self.processor.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
 
     def pixels(self, picture: Picture) -> Tensor:
-        # The processor already holds the overrides, but checks their types only when a call names them.
-        inputs = self.processor.image_processor([[picture.decode()]], **self._overrides | {"return_tensors": "pt"})
+        inputs = self.processor.image_processor([[picture.decode()]], return_tensors="pt")
         return inputs["pixel_values"][0]
 
     def stages(self, network: Network) -> list[Stage]:

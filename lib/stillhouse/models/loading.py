@@ -53,7 +53,7 @@ class Pretrained:
             for key in processor.keys() - known:
                 section = files.key.removesuffix(".path")
                 raise InputError(f"{section}.processor: unknown key {key!r}. {suggest(key, known)}")
-            self.family.pixels(_PROBE)  # The processor checks its settings only when it runs.
+            self.family.pixels(_PROBE)  # A wrong setting shows only when the processor runs.
         self.renderer = Renderer(self.family)
 
     def load(self, precision: Precision, cache: FeatureCache, pack_tokens: int | None = None) -> Model:

@@ -1,6 +1,7 @@
 """Faster frozen encoders on a CPU, through the oneDNN operators that torch's own compiler emits."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,12 +13,12 @@ def prepack(encoder: nn.Module, rows: int) -> None:
 
     The parameters stay as they are, for the export. The module has no gradient afterwards.
     """
-    layers = [layer for layer in encoder.modules() if isinstance(layer, nn.Linear)]
+    layers: list[Any] = [layer for layer in encoder.modules() if isinstance(layer, nn.Linear)]
     if not all(layer.weight.dtype == torch.bfloat16 and layer.weight.is_cpu for layer in layers):
         return
     if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()):
         return
-    activations = {
+    activations: dict[Any, Any] = {
         block.fc1: block.activation_fn
         for block in encoder.modules()
         if isinstance(getattr(block, "activation_fn", None), GELUTanh) and hasattr(block, "fc1")

@@ -58,6 +58,14 @@ class Pretrained(Section):
     revision: str | None = None
     processor: dict[str, Any] = {}
 
+    @model_validator(mode="after")
+    def switches_are_booleans(self) -> Self:
+        """The processor would take the text "false" for true."""
+        for key, value in self.processor.items():
+            if key.startswith("do_") and not isinstance(value, bool):
+                raise ValueError(f"processor.{key} must be true or false, without quotes.")
+        return self
+
 
 class Student(Pretrained):
     freeze: tuple[Group, ...] = ("vision", "audio", "projector")

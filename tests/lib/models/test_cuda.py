@@ -13,6 +13,7 @@ from tests.support.rows import MIXED, as_json
 from tests.support.training import load, samples_of
 
 
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
 @pytest.mark.parametrize("lora", ["{rank: 4}", "null"])
 def test_a_pack_and_a_decoding_step_run_on_fake_cuda_tensors(project, monkeypatch, lora):
     """Fake tensors have a device, a shape and a type, and refuse to hand a value to the host."""
