@@ -1,7 +1,7 @@
 """Preflight: everything that can be known about a run without loading weights."""
 
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import groupby
 
 from rich.text import Text
@@ -43,13 +43,13 @@ def check(run: Run) -> None:
 
 
 def _describe(data: Dataset, with_hints: bool) -> None:
-    rows, hinted = Counter[str](), Counter[str]()
+    sources: dict[str, Counter[str]] = defaultdict(Counter)
     for segment in data.segments:
-        rows[segment.source] += segment.usable
-        hinted[segment.source] += sum(block.hinted for block in segment.blocks)
-    for source, count in rows.items():
-        hints = f", {hinted[source]:,} with hints for the teacher" if with_hints else ""
-        say(f"{data.key}, {source}: {count:,} usable rows{hints}.")
+        for block in segment.blocks:
+            sources[segment.source].update(usable=block.usable, pictured=block.pictured, hinted=block.hinted)
+    for source, rows in sources.items():
+        hints = f", {rows['hinted']:,} with hints for the teacher" if with_hints else ""
+        say(f"{data.key}, {source}: {rows['usable']:,} usable rows, {rows['pictured']:,} with pictures{hints}.")
 
 
 def _show(title: str, renderer: Renderer, sequence: Sequence) -> None:

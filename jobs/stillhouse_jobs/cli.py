@@ -1,6 +1,7 @@
 """The command line. Heavy modules are imported by the command that needs them, so `--help` is quick."""
 
 import gc
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stillhouse.errors import StillhouseError
+from stillhouse.errors import InterruptionError, StillhouseError
 from stillhouse.recipe import load_recipe
 from stillhouse.telemetry import log
 
@@ -50,7 +51,7 @@ def demo(
     from stillhouse_jobs.demo import prepare_demo
 
     recipe = prepare_demo(folder)
-    log(f"Running {recipe}. A model that is not on this machine yet is downloaded first.")
+    log(f"Running {recipe}.")
     run(recipe, overrides)
 
 
@@ -117,7 +118,12 @@ def status(recipe: RecipePath, overrides: Overrides = None) -> None:
         status(settings, RunFolder(locate(settings.store), settings.name))
 
 
+def _terminate(number: int, _: object) -> None:
+    raise InterruptionError("Stopped by SIGTERM. Run again to continue.", 128 + number)
+
+
 def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
     warnings.filterwarnings("ignore", module="PIL")  # Unusable pictures are reported by row.
     try:
         app()

@@ -54,7 +54,7 @@ def _draw(folder: Path, name: str) -> list[dict[str, object]]:
             "id": f"{name}-{colour}",
             "image": whole,
             "question": f"What number is beside the {colour} square, in the same row?",
-            "answer": f"{numbers[place ^ 1]}.",
+            "answer": str(numbers[place ^ 1]),
             "teacher_images": [save(picture.crop(cells[place ^ 1]), f"crops/{name}-{colour}.png")],
         }
         for place, colour in enumerate(colours)

@@ -3,7 +3,6 @@
 from functools import partial
 from pathlib import PurePosixPath
 
-from stillhouse.data.dataset import Dataset
 from stillhouse.data.sample import Sample
 from stillhouse.digests import digest
 from stillhouse.errors import InputError
@@ -35,7 +34,7 @@ def evaluate(run: Run, given: str | None = None) -> None:
 
     candidates = {role: _candidate(run, role, models) for role in models}
     results = {role: candidate.results for role, candidate in candidates.items()}
-    inputs = digest([str(stored.place) for stored in results.values()], _identity(data), settings.model_dump())
+    inputs = digest([str(stored.place) for stored in results.values()], data.digest, data.files, settings.model_dump())
     report = read_document(place / "report.json")
     if report and report["inputs"] == inputs:
         log("Nothing to evaluate: the report is up to date.")
@@ -75,8 +74,3 @@ def _candidate(run: Run, role: str, models: dict[str, Pretrained]) -> Candidate:
     name = digest(role, involved, wording, run.precision, settings.max_new_tokens, settings.min_new_tokens)
     load = partial(models[role].load, run.precision, run.cache, run.recipe.train.micro_batch_tokens)
     return Candidate(role, load, view, Results(run.folder.results / name))
-
-
-def _identity(data: Dataset) -> object:
-    """The rows, and the ids, files and source names that the report shows with them."""
-    return data.digest, sorted({(s.source, str(s.file.entry.path), s.file.entry.version) for s in data.segments})

@@ -1,7 +1,5 @@
 """Every job that a recipe needs, in order, in this process."""
 
-import gc
-
 from stillhouse.runs.run import Run
 from stillhouse_jobs.collect import collect
 from stillhouse_jobs.evaluate import evaluate
@@ -17,8 +15,6 @@ def run_all(run: Run) -> None:
 
     if run.distill and not run.folder.is_trained:
         collect(run)
-        gc.collect()  # Models hold reference cycles, and the next job needs their memory.
     train(run)
     if run.recipe.data.eval:
-        gc.collect()
         evaluate(run)

@@ -6,11 +6,14 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from stillhouse.data.files import find_files
 from stillhouse.engine.commits import committed_steps
+from stillhouse.errors import InputError
 from stillhouse.evaluation.gate import describe
 from stillhouse.evaluation.table import metric_rows
 from stillhouse.recipe import Recipe
 from stillhouse.runs.folder import RunFolder
+from stillhouse.runs.record import Record
 from stillhouse.store import StorePath, read_document
 from stillhouse.telemetry import printable
 from stillhouse_jobs.output import console, say
@@ -33,6 +36,11 @@ def status(recipe: Recipe, folder: RunFolder) -> None:
         say("evaluate: not needed")
     else:
         say(f"evaluate: {'unfinished' if folder.is_trained and any(folder.results.list()) else 'not started'}")
+    if folder.has_started and (record := Record.read(folder.record)):
+        for change in record.changes(recipe):
+            say(f"The recipe differs from this run's: {change}.")
+        if _training_files_differ(recipe, record):
+            say("The training files have been moved, rewritten or added to. `stillhouse check` compares their rows.")
     for key in ("data.train", "data.eval"):
         if (listing := folder.skipped(key)).exists():
             say(f"Unusable rows in {key}: {len(listing.read().splitlines()):,}, listed in {listing}")
@@ -40,6 +48,17 @@ def status(recipe: Recipe, folder: RunFolder) -> None:
         show_report(report, folder.place)
         if report["gate"] and not report["gate"]["passed"]:
             say(describe(report["gate"]))
+
+
+def _training_files_differ(recipe: Recipe, record: Record) -> bool:
+    try:
+        found = [(s.limit, file.entry) for s in recipe.data.train for file in find_files(s, "data.train", False)]
+    except InputError:
+        return True
+    read = {(file["path"], file["version"]) for file in record.files}
+    # A source with a limit may stop before its last files.
+    needed = {(str(entry.path), entry.version) for limit, entry in found if not limit and entry.size}
+    return not needed <= read <= {(str(entry.path), entry.version) for _, entry in found}
 
 
 def _training(folder: RunFolder) -> str:

@@ -28,7 +28,8 @@ def train(run: Run) -> None:
         model = run.student.load_trainable(run.precision, run.cache, recipe.model, recipe.train)
         objective: Objective = DistillObjective(model, run.distill, run.archive) if run.distill else SftObjective(model)
         parameters = sum(weight.numel() for weight in model.trainable.values())
-        log(f"Training {parameters:,} parameters on {len(data):,} rows, in {run.precision} on {model.device}.")
+        kind = "with LoRA" if model.adapters else "without LoRA"
+        log(f"Training {parameters:,} parameters {kind} on {len(data):,} rows, in {run.precision} on {model.device}.")
         checkpoints = Checkpoints(folder.checkpoints, recipe.train.keep_checkpoints)
         loop.train(
             recipe,

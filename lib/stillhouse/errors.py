@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from textwrap import shorten
 
 
 class StillhouseError(Exception):
@@ -46,6 +47,6 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(options)}."
 
 
-def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+def gist(error: BaseException) -> str:
+    """Another library's error, on one short line."""
+    return shorten(str(error), 300, placeholder="...") or type(error).__name__

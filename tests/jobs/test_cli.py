@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -16,7 +17,7 @@ def command(*arguments, cwd=None):
 def test_check_shows_the_supervised_tokens_and_loads_no_weights(project, monkeypatch):
     monkeypatch.delattr("stillhouse.models.loading.Pretrained._network")
     message = project("check")
-    assert "10 usable rows, 10 with hints" in message
+    assert "10 usable rows, 10 with pictures, 10 with hints" in message
     assert "Plan: 6 steps" in message
     assert message.count("ASSISTANT:⟦ red<end_of_utterance>⟧") == 2
 
@@ -30,6 +31,10 @@ def test_status_follows_the_jobs(project):
     assert states() == ["done", "not", "not"]
     project("run")
     assert states() == ["done", "done", "done"]
+    assert "differs" not in project("status", "model.dtype=auto")
+    assert "train.lr was 0.01 and is now 0.5" in project("status", "train.lr=0.5")
+    assert "training files" not in project("status")
+    assert "training files" in project("status", "data.train=[train.jsonl, eval.jsonl]")
 
 
 def test_without_held_out_rows_a_run_ends_after_training(project):
@@ -53,12 +58,26 @@ def test_without_held_out_rows_a_run_ends_after_training(project):
         ("model.processor.max_image_size={longest_edge: 16}", "image_seq_len"),
         ("model.lora.targets=[qproj]", "Did you mean 'q_proj'?"),
         ("store=train.jsonl", "Cannot write"),
+        ("store=s3:/bucket", "starts with s3://"),
+        ("store=~store/x", "starts with ~/"),
+        ("store=${BUCKET}/x", "not expanded"),
+        ("evaluate.gate.min=60", "0.6"),
         ("store=gs://bucket", "gs:// addresses are not supported"),
     ],
 )
 def test_bad_input_is_found_before_any_work(project, job, setting, message):
     assert message in project(job, setting, expect=2)
     assert project.shards() == []
+
+
+def test_columns_that_are_not_used_are_named(project):
+    project.write("train.jsonl", [row | {"choices": ["a"], "year": 1} for row in plain_rows(2)])
+    assert "not used: choices." in project("check", "data.train.0.columns={year: null}")
+
+
+def test_a_model_without_a_chat_template_is_refused(project, tmp_path):
+    shutil.copytree(project.model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jinja"))
+    assert "no chat template" in project("check", f"model.path={tmp_path / 'bare'}", expect=2)
 
 
 def test_a_real_process_exits_with_2_and_no_traceback(project):

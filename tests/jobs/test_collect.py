@@ -20,10 +20,11 @@ def scored(monkeypatch):
     return ids
 
 
-def test_a_killed_job_continues_without_losing_or_repeating_a_row(project, scored):
+@pytest.mark.parametrize(("stop", "expected"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_stopped_job_continues_without_losing_or_repeating_a_row(project, scored, stop, expected):
     project.write("train.jsonl", plain_rows(150))
-    code = signalled(project.arguments("collect"), "stillhouse.traces.archive.Archive.write", 2, signal.SIGKILL)
-    assert (code, len(project.shards())) == (-signal.SIGKILL, 1)
+    code = signalled(project.arguments("collect"), "stillhouse.traces.archive.Archive.write", 2, stop)
+    assert (code, len(project.shards())) == (expected, 1)
     assert "unfinished" in project("status")
     assert "lacks the traces of 2 of 3 blocks" in project("train", expect=2)
     project("collect")

@@ -61,6 +61,14 @@ def test_old_checkpoints_go_and_a_damaged_one_falls_back(project):
     assert_equals_an_undisturbed_run(project)
 
 
+def test_a_damaged_export_is_written_again(project):
+    project("train", SFT)
+    weights = {name: tensor.clone() for name, tensor in project.weights().items()}
+    (project.run_folder() / "model/model.safetensors").unlink()
+    project("run", SFT)
+    torch.testing.assert_close(project.weights(), weights, rtol=0, atol=0)
+
+
 def test_a_setting_that_would_change_the_result_is_refused_by_name(project, larger):
     project("run")
     project.write("other.jsonl", plain_rows(10, first=1))

@@ -18,7 +18,7 @@ from stillhouse.digests import digest
 from stillhouse.errors import InputError
 from stillhouse.recipe.schema import Source
 from stillhouse.store import StorePath
-from stillhouse.telemetry import progress
+from stillhouse.telemetry import log, progress
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,15 @@ class Dataset:
         segments = []
         with progress(f"Reading {key}", None) as advance:
             for name, source, its_files in zip(_names(sources), sources, files, strict=True):
-                rows = 0
+                rows, unread = 0, set[str]()
                 for file in its_files:
                     if rows != source.limit:
                         index = index_file(file, source.limit and source.limit - rows, inspector, shelf, advance)
                         segments += [Segment(name, file, extent, blocks) for extent, blocks in index.extents]
                         rows += index.rows
+                        unread.update(index.unread_columns)
+                if unread:
+                    log(f"{key}, {name}: these columns are not used: {', '.join(sorted(unread))[:500]}.")
                 if not rows:
                     raise InputError(f"{its_files[0].key}.path: {source.path} holds no rows.")
         return cls(key, segments)
@@ -93,6 +96,12 @@ class Dataset:
     def digest(self) -> str:
         """Of the usable rows and how they are grouped, wherever the files lie."""
         return digest([[block.digest for block in segment.blocks] for segment in self.segments])
+
+    @property
+    def files(self) -> list[dict[str, object]]:
+        """Exactly what was read."""
+        read = dict.fromkeys((segment.source, segment.file.entry) for segment in self.segments)
+        return [{"source": name, "path": str(e.path), "size": e.size, "version": e.version} for name, e in read]
 
     def without(self, failures: Mapping[str, Iterable[Failure]]) -> "Dataset":
         """The same blocks, less some rows that failed later. The keys are the blocks' digests."""

@@ -14,6 +14,8 @@ from stillhouse.store import Entry, locate
 from stillhouse.telemetry import warn
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_OTHER_TABLES = (".json", ".csv", ".tsv", ".arrow", ".gz", ".zst", ".xlsx")
+_METADATA = ("dataset_info.json", "dataset_infos.json")
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,11 @@ class DataFile:
     hints: bool
     """Whether samples keep what the teacher alone sees."""
 
-    def sample(self, row: Row) -> Sample:
+    def sample(self, row: Row, unread: set[str] | None = None) -> Sample:
         cells = row[1]
         if isinstance(cells, RowError):
             raise cells
-        return parse_row(cells, self.source, self.entry.path.parent, self.hints)
+        return parse_row(cells, self.source, self.entry.path.parent, self.hints, unread)
 
 
 def find_files(source: Source, key: str, hints: bool) -> list[DataFile]:
@@ -74,5 +76,12 @@ def _matches(pattern: str) -> Iterator[Entry]:
     folder = locate(fixed or "/")
     for entry in folder.list():
         relative = entry.path.below(folder)
-        if _suffix(entry) in TABLES and wanted.fullmatch(relative) and "/." not in f"/{relative}":
+        if not wanted.fullmatch(relative) or "/." in f"/{relative}":
+            continue
+        if _suffix(entry) in TABLES:
             yield entry
+        elif _suffix(entry) in _OTHER_TABLES and entry.path.name not in _METADATA:
+            raise InputError(
+                f"{pattern} takes in {relative}, and only {', '.join(TABLES)} files are read. "
+                "Convert it, or leave it out with a glob such as *.parquet."
+            )

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stillhouse.digests import bytes_digest
-from stillhouse.errors import MissingError, RowError, first_line
+from stillhouse.errors import MissingError, RowError, gist
 from stillhouse.store import StorePath
 
 DECODING_VERSION = 1
@@ -59,7 +59,7 @@ class Picture:
         except UnidentifiedImageError as error:
             raise RowError(f"{name} is unreadable: it is none of {', '.join(_FORMATS)}.") from error
         except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
-            raise RowError(f"{name} is unreadable: {first_line(error)}.") from error
+            raise RowError(f"{name} is unreadable: {gist(error)}.") from error
         self._size = pixels.size
         return pixels
 

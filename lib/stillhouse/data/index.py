@@ -46,6 +46,7 @@ class Block:
 
     digest: str
     rows: int
+    pictured: int
     hinted: int
     failures: tuple[Failure, ...]
 
@@ -59,6 +60,7 @@ class FileIndex:
     extents: list[tuple[Extent, list[Block]]]
     media_stamp: str | None
     """Of the sizes and versions of the pictures that rows refer to by path, if there are any."""
+    unread_columns: list[str]
 
     @property
     def rows(self) -> int:
@@ -92,14 +94,16 @@ class _Verdict:
     id: str
     digest: str | None
     reason: str | None
+    unread: set[str]
+    pictured: bool
     hinted: bool
     refers_to_files: bool
 
 
 def _judge(file: DataFile, inspector: Inspector, row: Row) -> _Verdict:
-    sample, content, reason = Sample(()), None, None
+    sample, content, reason, unread = Sample(()), None, None, set[str]()
     try:
-        sample = file.sample(row)
+        sample = file.sample(row, unread)
         for picture in sample.pictures:
             picture.decode()
         inspector.inspect(sample)
@@ -108,19 +112,21 @@ def _judge(file: DataFile, inspector: Inspector, row: Row) -> _Verdict:
         reason = str(error)
     columns = tuple(row[1]) if isinstance(row[1], dict) else ()
     refers = any(picture.path for picture in sample.pictures)
-    return _Verdict(row[0], columns, sample.id, content, reason, sample.has_hints and not reason, refers)
+    pictured, hinted = (not reason and bool(fact) for fact in (sample.student_view().pictures, sample.has_hints))
+    return _Verdict(row[0], columns, sample.id, content, reason, unread, pictured, hinted, refers)
 
 
 def _scan(file: DataFile, limit: int | None, inspector: Inspector, advance: Callable[[int], None]) -> FileIndex:
-    extents, columns, total, refers = [], set[str](), 0, False
+    extents, columns, unread, total, refers = [], set[str](), set[str](), 0, False
     for extent, rows in file.table.scan():
         verdicts = parallel(lambda row: _judge(file, inspector, row), islice(rows, limit and limit - total))
         blocks = []
         while batch := list(islice(verdicts, BLOCK_ROWS)):
             failures = tuple(Failure(i, v.row, v.id, v.reason) for i, v in enumerate(batch) if v.reason)
-            hinted = sum(verdict.hinted for verdict in batch)
-            blocks.append(Block(digest([verdict.digest for verdict in batch]), len(batch), hinted, failures))
+            counts = len(batch), sum(v.pictured for v in batch), sum(v.hinted for v in batch)
+            blocks.append(Block(digest([verdict.digest for verdict in batch]), *counts, failures))
             columns.update(column for verdict in batch for column in verdict.columns)
+            unread.update(*(verdict.unread for verdict in batch))
             refers |= any(verdict.refers_to_files for verdict in batch)
             total += len(batch)
             advance(len(batch))
@@ -132,7 +138,7 @@ def _scan(file: DataFile, limit: int | None, inspector: Inspector, advance: Call
         check_columns(file.source, file.key, file.entry.path, columns)
     if file.entry.path.stat() != file.entry:
         raise InputError(f"{file.entry.path} changed while it was being read. Run again once it is complete.")
-    return FileIndex(extents, _media_stamp(file, total) if refers else None)
+    return FileIndex(extents, _media_stamp(file, total) if refers else None, sorted(unread))
 
 
 def _media_stamp(file: DataFile, count: int) -> str:

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Protocol
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stillhouse.errors import InputError, RowError, first_line
+from stillhouse.errors import InputError, RowError, gist
 from stillhouse.store import StorePath
 
 BLOCK_ROWS = 64
@@ -58,7 +58,9 @@ class Parquet:
         with self._open() as file:
             # Small batches: a row group of pictures may not fit in memory, or in one Arrow array.
             batches = file.iter_batches(16, row_groups=range(extent.start, extent.stop), use_threads=False)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), extent.first_row)
+            labels = _class_labels(file.schema_arrow)
+            rows = (row for batch in batches for row in _as_written(batch, labels).to_pylist())
+            yield from enumerate(rows, extent.first_row)
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -69,8 +71,25 @@ class Parquet:
                 yield file
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise InputError(
-                f"{self._path} is not readable Parquet ({first_line(error)}). Write or copy it again."
+                f"{self._path} is not readable Parquet ({gist(error)}). Write or copy it again."
             ) from error
+
+
+def _class_labels(schema: Any) -> dict[str, list[str]]:
+    """Hugging Face datasets stores a class as a number, and the names in the file's metadata."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {name: kind["names"] for name, kind in features.items() if isinstance(kind, dict) and "names" in kind}
+
+
+def _as_written(batch: Any, labels: dict[str, list[str]]) -> Any:
+    """Classes by name, and the float32 0.1 as 0.1 and not 0.10000000149."""
+    for number, (name, column) in enumerate(zip(batch.schema.names, batch.columns, strict=True)):
+        if pa.types.is_float32(column.type):
+            batch = batch.set_column(number, name, column.cast(pa.string()).cast(pa.float64()))
+        elif name in labels and pa.types.is_integer(column.type):
+            names = dict(enumerate(labels[name]))
+            batch = batch.set_column(number, name, pa.array(map(names.get, column.to_pylist()), pa.string()))
+    return batch
 
 
 class JsonLines:
@@ -82,6 +101,8 @@ class JsonLines:
         with BufferedReader(self._path.open(), _BUFFER_BYTES) as file:
             if file.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff"):
                 raise InputError(f"{self._path} is UTF-16. Save it as UTF-8.")
+            if file.peek(8).lstrip(b"\xef\xbb\xbf")[:1] == b"[":
+                raise InputError(f"{self._path} holds a JSON array. Write one JSON object a line.")
             while lines := self._next_lines(file, first_row):
                 stop = start + sum(map(len, lines))
                 yield Extent(first_row, start, stop), self._parse(lines, first_row)

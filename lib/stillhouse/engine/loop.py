@@ -22,7 +22,7 @@ from stillhouse.models.model import Model
 from stillhouse.recipe import Recipe
 from stillhouse.store import StorePath
 from stillhouse.store.documents import FORMAT_VERSION
-from stillhouse.telemetry import log, progress
+from stillhouse.telemetry import log, progress, warn
 
 _SECONDS_BETWEEN_REPORTS = 30
 
@@ -30,7 +30,10 @@ _SECONDS_BETWEEN_REPORTS = 30
 def plan_steps(recipe: Recipe, data: Dataset) -> tuple[Plan, int]:
     """The plan, and how many of its steps the run takes."""
     plan = Plan([segment.usable for segment in data.segments], recipe.train.batch_size, recipe.train.seed)
-    return plan, recipe.train.steps or (recipe.train.epochs or 1) * plan.steps_per_epoch
+    steps = recipe.train.steps or (recipe.train.epochs or 1) * plan.steps_per_epoch
+    if (recipe.train.warmup_steps or 0) > steps:
+        warn(f"train.warmup_steps is more than the run's {steps:,} steps, so train.lr is never reached.")
+    return plan, steps
 
 
 def accumulate(step: Step, backward: Callable[[torch.Tensor], None]) -> dict[str, float]:

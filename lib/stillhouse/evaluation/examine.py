@@ -97,9 +97,7 @@ def _examine_one(
                 references = teacher.states(block) if teacher else [None] * len(states)
                 rows = zip(samples, sequences, states, references, strict=True)
                 scores[block.digest] = [_score(model, teacher, *row) for row in rows]
-                for view, sequence in zip(views, sequences, strict=True):
-                    whole = model.renderer.render(view.with_hints_before_reply()) if view.has_hints else sequence
-                    prompts.append(whole.prompt())
+                prompts += [model.renderer.render(view.with_hints_before_reply()).prompt() for view in views]
             completions = _complete(model, prompts, settings)
             for block, samples in group:
                 pairs = zip(islice(completions, len(samples)), scores[block.digest], strict=True)

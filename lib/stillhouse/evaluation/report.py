@@ -28,6 +28,7 @@ def build_report(
         "format_version": FORMAT_VERSION,
         **heading,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "files": data.files,
         "rows": len(data),
         "skipped_rows": len(data.failures),
         "metrics": summary.metrics,

@@ -4,8 +4,9 @@ import re
 from decimal import Decimal
 
 _LEAD_IN = re.compile(r"^(?:(?:the )?(?:final |correct )?answer(?: is\b:?| ?:)) ?")
-_NUMBER = re.compile(r"([-+]?)[$€£]?((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(e[-+]?\d{1,3})? ?%?")
+_NUMBER = re.compile(r"([-+]?)[$€£]?(?!0\d)((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(e[-+]?\d{1,3})? ?%?")
 _CHOICE = re.compile(r"(?:option )?(?:\(([a-j])\)[.:]?(?: .*)?|([a-j])(?:[.):](?: .*)?)?)")
+_HEDGE = re.compile(r" (?:(?:or|and|/) \(?[a-j](?:[.)]|$)|\([a-j]\)|[a-j]\))")
 _OPTION = re.compile(r"(?:^|\s)\(?([A-J])[.):] +")
 
 
@@ -43,8 +44,8 @@ def grade(output: str, reference: str, question: str, tolerance: float) -> tuple
 
 
 def _normalise(text: str) -> str:
-    text = _LEAD_IN.sub("", " ".join(text.casefold().split()))
-    return text.rstrip(" .!?,;:。") or text
+    text = _LEAD_IN.sub("", " ".join(text.casefold().replace("**", "").split()))
+    return text.lstrip('"“`').rstrip(' .!?,;:。"”`') or text
 
 
 def _options(question: str) -> dict[str, str]:
@@ -57,7 +58,7 @@ def _options(question: str) -> dict[str, str]:
 
 def _letter(answer: str, options: dict[str, str]) -> str | None:
     if match := _CHOICE.fullmatch(answer):
-        return match[1] or match[2]
+        return None if _HEDGE.search(answer) else match[1] or match[2]
     return next((letter for letter, text in options.items() if text == answer), None)
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from stillhouse.background import parallel
 from stillhouse.digests import digest, file_digest
-from stillhouse.errors import InputError, InterruptionError, first_line
+from stillhouse.errors import InputError, InterruptionError, gist
 from stillhouse.store import Entry, LocalPath, StorePath, locate, read_document, write_document
+from stillhouse.telemetry import log
 
 _SETTINGS = (".json", ".txt", ".jinja", ".model")
 _WEIGHTS = ".safetensors"
@@ -47,6 +48,8 @@ class ModelFiles(ABC):
         return result
 
     def _require(self, names: Collection[str], weights: bool) -> None:
+        if "adapter_config.json" in names and "config.json" not in names:
+            raise InputError(f"{self.key}: {self.path} is an adapter. Name the merged model: a run's model folder.")
         if "config.json" not in names:
             raise InputError(f"{self.key}: {self.path} has no config.json. Name a transformers model's folder.")
         if weights and not any(name.endswith(_WEIGHTS) for name in names):
@@ -90,13 +93,18 @@ class _InStore(ModelFiles):
 class _OnHub(ModelFiles):
     def __init__(self, path: str, revision: str | None, key: str) -> None:
         self.path, self.key, self.revision = path, key, revision
-        # The commit, so that every later fetch gets the same files.
-        self.revision = self.folder(weights=False).name
+        self._folder = self._fetch(weights=False)
+        self.revision = self._folder.name  # The commit, so that a later fetch gets the same files.
 
     def _stamp(self) -> str:
         return digest(self.path, self.revision)
 
     def folder(self, weights: bool) -> Path:
+        if weights and not any(self._folder.glob(f"*{_WEIGHTS}")):
+            log(f"Downloading the weights of {self.path}.")
+        return self._fetch(weights=True) if weights else self._folder
+
+    def _fetch(self, weights: bool) -> Path:
         from huggingface_hub import snapshot_download
 
         patterns = [f"*{suffix}" for suffix in (*_SETTINGS, *[_WEIGHTS] * weights)]
@@ -122,5 +130,5 @@ class _OnHub(ModelFiles):
                     "serves. Check the name and the revision, and set HF_TOKEN for a private model."
                 ) from error
             raise InterruptionError(
-                f"{self.key}: cannot fetch {self.path} from the hub ({first_line(error)}) Run again, or name a folder."
+                f"{self.key}: cannot fetch {self.path} from the hub ({gist(error)}) Run again, or name a folder."
             ) from error

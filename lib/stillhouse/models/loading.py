@@ -1,5 +1,6 @@
 """From a model's files to its renderer, and on to a loaded `Model`."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.utils import logging
 
 from stillhouse.data.images import Picture
-from stillhouse.errors import InputError, first_line, suggest
+from stillhouse.errors import InputError, gist, suggest
 from stillhouse.models.attention import IMPLEMENTATION
 from stillhouse.models.cache import FeatureCache
 from stillhouse.models.family import Family, Network
@@ -54,6 +55,8 @@ class Pretrained:
                 section = files.key.removesuffix(".path")
                 raise InputError(f"{section}.processor: unknown key {key!r}. {suggest(key, known)}")
             self.family.pixels(_PROBE)  # A wrong setting shows only when the processor runs.
+        if not self.family.processor.chat_template:
+            raise InputError(f"{files.key}: {files.path} has no chat template. Add its chat_template.jinja.")
         self.renderer = Renderer(self.family)
 
     def load(self, precision: Precision, cache: FeatureCache, pack_tokens: int | None = None) -> Model:
@@ -79,6 +82,7 @@ class Pretrained:
             return AutoModelForImageTextToText.from_config(self.family.config).requires_grad_(False)
 
     def _network(self, dtype: torch.dtype) -> Network:
+        gc.collect()  # An earlier model may hang on reference cycles, and this one needs its memory.
         folder = self.files.folder(weights=True)
         with self._explained():
             network, report = AutoModelForImageTextToText.from_pretrained(
@@ -102,6 +106,6 @@ class Pretrained:
             yield
         except (OSError, ValueError, TypeError, StrictDataclassError, SafetensorError) as error:
             raise InputError(
-                f"{self.files.key}: cannot load {self.files.path}: {first_line(error)} "
+                f"{self.files.key}: cannot load {self.files.path}: {gist(error)} "
                 "Check the processor's settings, and that the model was saved whole with its processor."
             ) from error

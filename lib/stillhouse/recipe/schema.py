@@ -1,8 +1,10 @@
 """Every recipe key, with its type and default. docs/recipe.md lists the same keys."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -20,9 +22,22 @@ Group = Literal["vision", "audio", "projector", "language"]
 Precision = Literal["bfloat16", "float16", "float32"]
 Metric = Literal["accuracy", "parse_rate", "loss", "kl", "answer_kl", "kl_closed", "answer_kl_closed"]
 Share = Annotated[float, Field(ge=0, lt=1)]
-Location = Annotated[str, Field(min_length=1)]
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]*"
+
+
+def _location(value: str) -> str:
+    """Each of these slips would quietly make a local folder of that name."""
+    if re.match(r"s3(:(?!//)|//)", value, re.IGNORECASE):
+        raise ValueError("an S3 address starts with s3://.")
+    if re.match(r"~[^/]", value):
+        raise ValueError("a path in the home folder starts with ~/.")
+    if "\0" in value or re.search(r"\$\{\w+\}|^\$\w", value):
+        raise ValueError("variables are not expanded. Write the path out, or pass it with --set.")
+    return value
+
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(_location)]
 
 
 def _path_alone(value: Any) -> Any:
@@ -155,6 +170,8 @@ class Gate(Section):
     def has_a_bound(self) -> Self:
         if self.min is None and self.max is None:
             raise ValueError("give min, max or both.")
+        if self.metric not in ("loss", "kl", "answer_kl") and (self.min or 0) > 1:
+            raise ValueError(f"{self.metric} is a share of at most 1. Write 60% as 0.6.")
         return self
 
 
@@ -166,6 +183,12 @@ class Evaluate(Section):
     examples: NonNegativeInt = 24
     gate: Gate | None = None
     promote_to: Annotated[str, Field(pattern=f"^{NAME}$")] | None = None
+
+    @model_validator(mode="after")
+    def bounds_are_in_order(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError("min_new_tokens is above max_new_tokens.")
+        return self
 
 
 class Cache(Section):

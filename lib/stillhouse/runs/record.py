@@ -41,10 +41,14 @@ class Record:
             raise DamagedError(f"{place} is damaged. Restore it, or give the run a new name.") from error
 
     def require_same_settings(self, recipe: Recipe) -> None:
+        for change in self.changes(recipe):
+            raise self._refusal(change)
+
+    def changes(self, recipe: Recipe) -> Iterator[str]:
         before, now = _decisive(self.recipe), _decisive(recipe)
         for key in before | now:
-            if before.get(key) != now.get(key):
-                raise self._refusal(f"{key} was {before.get(key)!r} and is now {now.get(key)!r}")
+            if before.get(key) != now.get(key) and (key, now.get(key)) != ("model.dtype", "auto"):
+                yield f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
 
     def require_same_content(self, recipe: Recipe, digests: dict[str, str]) -> None:
         for key, value in digests.items():

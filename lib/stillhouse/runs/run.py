@@ -114,14 +114,12 @@ class Run:
     def require_unchanged(self, data: bool = True) -> None:
         """Refuse to continue a run that trained with other settings, weights or rows."""
         if self._record:
-            self._record.require_same_settings(self._resolved())
+            self._record.require_same_settings(self.recipe)
             self._record.require_same_content(self.recipe, self._digests(data))
 
     def write_record(self) -> None:
         if not self._record:
-            entries = dict.fromkeys(segment.file.entry for segment in self.train_data.segments)
-            files = [{"path": str(e.path), "size": e.size, "version": e.version} for e in entries]
-            Record(self._resolved(), self._digests(), files).write(self.folder.record)
+            Record(self._resolved(), self._digests(), self.train_data.files).write(self.folder.record)
 
     @cached_property
     def _record(self) -> Record | None:

@@ -14,7 +14,7 @@ def locate(uri: str) -> StorePath:
     """The place that a local path or an `s3://` address names."""
     scheme, separator, rest = uri.partition("://")
     if not separator:
-        return LocalPath(Path(uri).expanduser().absolute())
+        return LocalPath(Path(uri).absolute())
     if scheme != "s3":
         raise InputError(f"{scheme}:// addresses are not supported. Use a local path or s3://bucket/key.")
     from stillhouse.store.s3 import S3Path

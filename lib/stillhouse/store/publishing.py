@@ -19,4 +19,6 @@ def publish(folder: Path, place: StorePath, last: Collection[str]) -> None:
 
 
 def is_published(place: StorePath) -> bool:
-    return read_document(place / _MARKER) is not None
+    """Whether the marker is there, and every file that it lists."""
+    marker = read_document(place / _MARKER)
+    return marker is not None and marker["files"].items() <= {e.path.name: e.size for e in place.list()}.items()

@@ -65,6 +65,24 @@ def test_folders_globs_and_limits(store):
     ]
 
 
+def test_a_folder_with_data_that_cannot_be_read_is_refused(tmp_path):
+    (tmp_path / "d").mkdir()
+    for name in ("a.jsonl", "b.json"):
+        (tmp_path / "d" / name).write_bytes(jsonl(ROWS))
+    with pytest.raises(InputError, match=r"takes in b\.json"):
+        scan(tmp_path / "d")
+    assert len(scan(tmp_path / "d/*.jsonl")) == 150
+
+
+def test_parquet_answers_as_their_writer_meant_them(tmp_path):
+    labels = {"huggingface": json.dumps({"info": {"features": {"label": {"names": ["cat", "dog"]}}}})}
+    columns = {"question": ["q"] * 2, "answer": pa.array([0.1, float("nan")], pa.float32()), "label": [1, -1]}
+    pq.write_table(pa.table(columns, metadata=labels), tmp_path / "a.parquet")
+    for column, expected in {"answer": ["0.1"], "label": ["dog"]}.items():
+        data = scan(tmp_path / "a.parquet", columns={"answer": column})
+        assert [sample.turns[-1].text for sample in samples(data)] == expected
+
+
 def test_blocks_are_named_by_content_wherever_it_lies(store):
     (store / "pictures/a.png").write(png(0))
     (store / "by-path.jsonl").write(jsonl([ROWS[0] | {"image": "pictures/a.png"}]))
@@ -113,6 +131,7 @@ def test_numbers_keep_their_spelling_and_broken_lines_fail_alone(tmp_path):
         ("a.jsonl", jsonl(ROWS).decode().encode("utf-16"), {}, "UTF-16"),
         ("a.jsonl", b"", {}, "holds no rows"),
         ("a.jsonl", b"x" * 2000, {}, "row 1 is longer than"),
+        ("a.jsonl", json.dumps(ROWS, indent=1).encode(), {}, "JSON array"),
         ("a.csv", b"question,answer", {}, "ends in one of"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

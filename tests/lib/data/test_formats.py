@@ -7,7 +7,7 @@ from stillhouse.data.sample import Text
 from stillhouse.errors import RowError
 from stillhouse.recipe.schema import Source
 from stillhouse.store import LocalPath
-from tests.support.rows import IMAGE, chat, inline, text
+from tests.support.rows import IMAGE, chat, inline, png, text
 
 THINKMORPH = {
     "pid": 7,
@@ -38,6 +38,22 @@ def test_plain_rows():
         "system: S",
         "user: [a][/data/b.png][c][s3://b/k]Q{[crop]}{look}",
         "assistant: 0",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"), [("<image>\nQ", "Q"), ("Q\n<image>", "Q"), ("is <image> a tag?", "is <image> a tag?")]
+)
+def test_llava_markers_in_a_plain_question(question, expected):
+    assert read({"image": b"a", "question": question, "answer": "A"})[0] == f"user: [a]{expected}"
+
+
+def test_a_column_can_serve_as_a_hint():
+    row = {"image": b"a", "Images": [b"crop"], "question": "Q", "answer": "A", "system": "S", "image_path": "a.png"}
+    assert read(row, columns={"teacher_text": "answer", "teacher_images": "Images"}) == [
+        "system: S",
+        "user: [a]Q{[crop]}{A}",
+        "assistant: A",
     ]
 
 
@@ -90,6 +106,10 @@ def test_thinkmorph():
         ({"question": "\ud800", "answer": "A"}, "surrogate"),
         ({"question": "Q", "answer": "A", "image": "http://127.0.0.1/a.png"}, "not supported"),
         ({"question": "Q", "answer": "A", "img": "a.png"}, "columns: {image: img}"),
+        ({"question": "Q", "answer": "A", "image": "a.png", "image_2": "b.png"}, "'image_2' holds pictures"),
+        ({"question": "Q", "answer": "A", "image": "a.png", "crop": {"bytes": png(0)}}, "'crop' holds pictures"),
+        ({"question": "<image> Q", "answer": "A", "image": None}, "more places"),
+        ({"messages": chat(("user", "<image>Q"), ("assistant", "A")), "images": []}, "marks 1 places"),
         ({"question": "Q", "answer": "A", "audio": "a.wav"}, "audio"),
         ({"messages": chat(("user", "Q"))}, "must end with the assistant"),
         ({"messages": chat(("user", "Q"), ("assistant", ""))}, "has no text"),
@@ -104,5 +124,6 @@ def test_unusable_rows_say_why(row, message):
         read(row)
 
 
-def test_pictures_can_be_ignored_on_purpose():
-    assert read({"question": "Q", "answer": "A", "img": "a.png"}, columns={"image": None})[0] == "user: Q"
+@pytest.mark.parametrize("column", ["image", "img"])
+def test_pictures_can_be_ignored_on_purpose(column):
+    assert read({"question": "Q", "answer": "A", "img": "a.png"}, columns={column: None})[0] == "user: Q"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from stillhouse.data.formats import messages, plain, thinkmorph
-from stillhouse.data.formats.cells import Cells, looks_like_picture
+from stillhouse.data.formats.cells import PICTURE_FIELDS, Cells, looks_like_picture
 from stillhouse.data.sample import Sample, Text, Turn
 from stillhouse.errors import InputError, RowError, suggest
 from stillhouse.recipe.schema import Source
@@ -16,19 +16,24 @@ READERS: dict[str, Callable[[Cells, Source], list[Turn]]] = {
     "messages": messages.read,
     "thinkmorph": thinkmorph.read,
 }
-_FIELDS = ("id", "image", "images", "question", "answer", "messages", "teacher_images", "teacher_text")
+_FIELDS = ("id", "system", "question", "answer", "messages", "teacher_text", *PICTURE_FIELDS)
+_ANOTHER_PICTURE = re.compile(r"\d$|teacher")
 
 
-def parse_row(row: dict[str, Any], source: Source, folder: StorePath, hints: bool) -> Sample:
+def parse_row(
+    row: dict[str, Any], source: Source, folder: StorePath, hints: bool, unread: set[str] | None = None
+) -> Sample:
+    """Adds the columns that it has no use for to `unread`."""
     cells = Cells(row, source.columns, folder, hints)
-    if cells.get("audio") or cells.get("audios") or cells.get("video") or cells.get("videos"):
+    if any(cells.get(field) for field in ("audio", "audios", "video", "videos")):
         raise RowError("The row has audio or video, and only text and images are supported.")
     turns = READERS[source.format or _detect(cells)](cells, source)
-    if source.system and turns[0].role != "system":
-        turns.insert(0, Turn("system", (Text(source.system),)))
+    if (system := cells.text("system", source.system or "")) and turns[0].role != "system":
+        turns.insert(0, Turn("system", (Text(system),)))
     sample = Sample(tuple(turns), id=str(cells.get("id", cells.get("pid", ""))))
-    if not sample.student_view().pictures:
-        _refuse_ignored_pictures(cells, source)
+    _refuse_ignored_pictures(cells, source)
+    if unread is not None:
+        unread.update(cells.unread())
     return sample if hints else sample.student_view()
 
 
@@ -39,23 +44,23 @@ def _detect(cells: Cells) -> str:
 
 
 def _refuse_ignored_pictures(cells: Cells, source: Source) -> None:
-    """Training on the text alone, because a column has another name, would be a silent wrong result."""
+    """Training without a picture, because its column has another name, would be a silent wrong result."""
     if None in (source.columns.get("image", ""), source.columns.get("images", "")):
         return
-    if cells.has_column("image") or cells.has_column("images"):
-        return
+    has_its_own = any(cells.has_column(field) for field in ("image", "images", "problem_image_0"))
     for column, value in cells.unread().items():
-        if looks_like_picture(value):
+        # Beside a picture, a file name such as `image_path` only says where that picture came from.
+        if looks_like_picture(value, by_name=not has_its_own or bool(_ANOTHER_PICTURE.search(column))):
             raise RowError(
-                f"Column {column!r} holds pictures that would be ignored. Set columns: {{image: {column}}} "
-                "on the source, or columns: {image: null} to use the text alone."
+                f"Column {column!r} holds pictures that would be ignored. On the source, set columns: "
+                f"{{{'images' if has_its_own else 'image'}: {column}}} to show them to the student, "
+                f"{{teacher_images: {column}}} for the teacher alone, or {{{column}: null}} to ignore them."
             )
 
 
 def check_fields(source: Source, key: str) -> None:
-    known = (*_FIELDS, "audio", "audios", "video", "videos")
-    for field in source.columns:
-        if field not in known and not re.fullmatch(thinkmorph.FIELDS, field):
+    for field, column in source.columns.items():
+        if column is not None and field not in _FIELDS and not re.fullmatch(thinkmorph.FIELDS, field):
             raise InputError(
                 f"{key}.columns: unknown field {field!r}. Our field is the key, and the file's column "
                 f"the value. {suggest(field, _FIELDS)}"

@@ -12,24 +12,31 @@ from stillhouse.data.sample import Image, Part, Text
 from stillhouse.errors import InputError, RowError
 from stillhouse.store import StorePath, locate
 
-_PICTURE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
+PICTURE_FIELDS = ("image", "images", "teacher_image", "teacher_images")
+MARKER = "<image>"
+_PICTURE_NAME = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
 
 
 class Cells:
     def __init__(self, row: dict[str, Any], columns: dict[str, str | None], folder: StorePath, hints: bool) -> None:
+        self._row = row
         self._cells = {column.strip().lower(): value for column, value in row.items()} | row
         self._columns = columns
+        self._taken = {column.strip().lower() for column in columns.values() if column}
         self._folder = folder
-        self._read: set[str] = set()
+        self._read = {field.lower() for field, column in columns.items() if column is None}
         self.wants_hints = hints
 
     def has_column(self, field: str) -> bool:
         return self._column(field) in self._cells
 
+    def expects_pictures(self) -> bool:
+        return self.has_column("image") or self.has_column("images")
+
     def get(self, field: str, default: Any = None) -> Any:
         """The cell, or the default where it is absent, null, NaN or empty."""
         column = self._column(field)
-        self._read.add(column.lower())
+        self._read.add(column.strip().lower())
         value = self._cells.get(column)
         blank = isinstance(value, str) and not value.strip()
         if value is None or value == [] or blank or (isinstance(value, float) and math.isnan(value)):
@@ -37,7 +44,8 @@ class Cells:
         return value
 
     def unread(self) -> dict[str, Any]:
-        return {name: value for name, value in self._cells.items() if name.strip().lower() not in self._read}
+        """Cells that nothing asked for, and that the source does not ignore on purpose."""
+        return {name: value for name, value in self._row.items() if name.strip().lower() not in self._read}
 
     def text(self, field: str, default: str | None = None) -> str:
         """Without a default, the cell is required."""
@@ -58,7 +66,7 @@ class Cells:
 
     def hints(self) -> list[Part]:
         text = self.text("teacher_text", "")
-        return [*self.images("teacher_images", privileged=True), *([Text(text, True)] if text else [])]
+        return [*self.images("teacher_image", "teacher_images", privileged=True), *([Text(text, True)] if text else [])]
 
     def picture(self, value: Any) -> Picture:
         if isinstance(value, dict):
@@ -78,8 +86,10 @@ class Cells:
 
     def _column(self, field: str) -> str:
         column = self._columns.get(field, field)
-        if column is None or (field not in self._columns and field in self._columns.values()):
-            return "\0"  # Ignored, or already taken for another field.
+        # With {teacher_images: images}, the student must not get that column under its own name.
+        taken = field in PICTURE_FIELDS and field not in self._columns and field in self._taken
+        if column is None or taken:
+            return "\0"
         return column if column in self._cells else column.strip().lower()
 
 
@@ -92,9 +102,12 @@ def as_text(value: Any, field: str) -> str:
     return text
 
 
-def looks_like_picture(value: Any) -> bool:
+def looks_like_picture(value: Any, by_name: bool) -> bool:
+    """`by_name` also counts text that ends like a picture's file name."""
     if isinstance(value, list):
-        return any(map(looks_like_picture, value))
+        return any(looks_like_picture(item, by_name) for item in value)
     if isinstance(value, dict):
-        return looks_like_picture(value.get("bytes") or value.get("path"))
-    return isinstance(value, bytes) or (isinstance(value, str) and bool(_PICTURE_NAME.search(value)))
+        return "bytes" in value and looks_like_picture(value["bytes"] or value.get("path"), by_name=True)
+    if isinstance(value, str):
+        return value.startswith("data:image/") or (by_name and bool(_PICTURE_NAME.search(value)))
+    return isinstance(value, bytes) and value.startswith((b"\x89PNG", b"\xff\xd8", b"RIFF", b"GIF8", b"BM", b"II*"))

@@ -3,18 +3,17 @@
 import json
 from typing import Any
 
-from stillhouse.data.formats.cells import Cells, as_text
+from stillhouse.data.formats.cells import MARKER, Cells, as_text
 from stillhouse.data.sample import Image, Part, Role, Text, Turn
 from stillhouse.errors import RowError
 from stillhouse.recipe.schema import Source
 
-_MARKER = "<image>"
 _ROLES: tuple[Role, ...] = ("system", "user", "assistant")
 
 
 def read(cells: Cells, source: Source) -> list[Turn]:
     images = cells.images("image", "images")
-    chat = [_message(message, cells, bool(images)) for message in _listed(cells.get("messages"))]
+    chat = [_message(message, cells) for message in _listed(cells.get("messages"))]
     roles = [role for role, _ in chat]
     if "user" not in roles or roles[-1] != "assistant" or roles.index("assistant") < roles.index("user"):
         raise RowError("A chat needs a user turn before the first assistant turn, and must end with the assistant.")
@@ -45,7 +44,7 @@ def _listed(messages: Any) -> list[dict[str, Any]]:
     return messages
 
 
-def _message(message: dict[str, Any], cells: Cells, has_images: bool) -> tuple[Role, list[Part | None]]:
+def _message(message: dict[str, Any], cells: Cells) -> tuple[Role, list[Part | None]]:
     """A role and its parts. None stands for the row's next image."""
     role, content = message.get("role"), message.get("content")
     if role not in _ROLES:
@@ -55,7 +54,7 @@ def _message(message: dict[str, Any], cells: Cells, has_images: bool) -> tuple[R
     if isinstance(content, list):
         return role, [_part(item, cells) for item in content] or [Text("")]
     text = as_text("" if content is None else content, "content of a message")
-    first, *rest = text.split(_MARKER) if has_images and role == "user" else [text]
+    first, *rest = text.split(MARKER) if cells.expects_pictures() and role == "user" else [text]
     parts = [Text(first), *(part for piece in rest for part in (None, Text(piece)))]
     return role, [part for part in parts if part != Text("")] or [Text("")]
 
