@@ -124,6 +124,7 @@ def _terminate(number: int, _: object) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", module="PIL")  # Unusable pictures are reported by row.
     try:
         app()
