@@ -33,12 +33,14 @@ Overrides = Annotated[
 def _open(path: Path, overrides: list[str] | None) -> "Run":
     recipe = load_recipe(path, overrides or ())
     gc.disable()  # The imports make a million objects that live for good. Searching them costs over a second.
+    from stillhouse.models.hardware import tune_process
     from stillhouse.models.loading import quieten_libraries
     from stillhouse.runs.run import Run
 
     gc.freeze()
     gc.enable()
     quieten_libraries()
+    tune_process()
     return Run(recipe)
 
 

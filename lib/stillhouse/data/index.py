@@ -68,6 +68,8 @@ class FileIndex:
 
 
 _CODEC = TypeAdapter(FileIndex)
+# An index of another layout is never opened: it has another name, so the file is read again.
+_VERSIONS = digest(READING_VERSION, DECODING_VERSION, _CODEC.json_schema())
 
 
 def index_file(
@@ -76,7 +78,7 @@ def index_file(
     """The index from `shelf` if neither the file nor its pictures have changed, and a new one otherwise."""
     settings = file.source.model_dump(exclude={"path", "name", "limit"})
     identity = (str(file.entry.path), file.entry.size, file.entry.version)
-    name = digest(READING_VERSION, DECODING_VERSION, identity, settings, limit, file.hints, inspector.key)
+    name = digest(_VERSIONS, identity, settings, limit, file.hints, inspector.key)
     place = shelf / f"{name}.json"
     if stored := read_document(place):
         index = _CODEC.validate_python(stored)

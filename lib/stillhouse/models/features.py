@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import takewhile
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ class Features:
         """By the frozen stages, so far."""
         self._family, self._dtype, self._device, self._cache = family, dtype, device, cache
         self._key = self._fingerprint() if cache.enabled else ""
+        self._decoded = WeakValueDictionary[str, Media]()  # What the packs in flight hold.
         # One tile at a time stays in a CPU's cache.
         self._tiles_at_once = 64 if device.type == "cuda" else 1
 
@@ -57,7 +59,10 @@ class Features:
     def _load(self, picture: Picture) -> Media:
         if (features := self._cached(picture.digest)) is not None:
             return Media(picture.digest, features, encoded=True)
-        return Media(picture.digest, self._family.pixels(picture).to(self._dtype), encoded=not self.frozen)
+        if (media := self._decoded.get(picture.digest)) is None:
+            media = Media(picture.digest, self._family.pixels(picture).to(self._dtype), encoded=not self.frozen)
+            self._decoded[picture.digest] = media
+        return media
 
     def _cached(self, picture: str) -> Tensor | None:
         return self._cache.get(self._key, picture) if self.frozen else None

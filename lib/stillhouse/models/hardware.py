@@ -1,7 +1,10 @@
 """The device that a job runs on, and what follows from it."""
 
+import ctypes
+import platform
 import resource
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +16,20 @@ from stillhouse.recipe.schema import Precision
 
 def pick_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def tune_process() -> None:
+    """Settings for a process that is ours alone."""
+    # Threads started from now on decode pictures without an OpenMP team, which would fight the model's.
+    torch.get_num_threads()  # Fixes this thread's own count first.
+    setter = threading.Thread(target=torch.set_num_threads, args=(1,))
+    setter.start()
+    setter.join()
+    if platform.libc_ver()[0] == "glibc":
+        # By default, freed tensors go back to the system, and the next step pays a fault for every page.
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
 
 
 def native_precision(device: torch.device) -> Precision:

@@ -61,7 +61,8 @@ class Idefics3(Family):
         return self.processor.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
 
     def pixels(self, picture: Picture) -> Tensor:
-        inputs = self.processor.image_processor([[picture.decode()]], return_tensors="pt")
+        # All tiles have one size, so padding would only copy them.
+        inputs = self.processor.image_processor([[picture.decode()]], do_pad=False, return_tensors="pt")
         return inputs["pixel_values"][0]
 
     def stages(self, network: Network) -> list[Stage]:

@@ -13,6 +13,7 @@ from stillhouse.models.cache import FeatureCache
 from stillhouse.models.family import Network
 from stillhouse.models.features import Features
 from stillhouse.models.hardware import to_device
+from stillhouse.models.onednn import prepack
 from stillhouse.models.pack import Pack, make_pack, split_evenly
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
@@ -41,6 +42,9 @@ class Model:
         self._autocast = any(p.dtype != dtype and "lora_" not in name for name, p in self.trainable.items())
         for stage in self.features.frozen:
             stage.module.eval()
+        if not self.trainable:
+            prepack(self.decoder, self.pack_tokens)
+            prepack(self.head, 64)
 
     def packs(self, sequences: list[Sequence]) -> Iterator[Pack]:
         """The sequences in order. Their pictures start decoding now, and stay a pack ahead."""

@@ -7,7 +7,7 @@ from torch import Tensor
 _IMPOSSIBLE = -1e30
 
 
-def log_tail(log_probs: Tensor, ids: Tensor) -> Tensor:
+def _log_tail(log_probs: Tensor, ids: Tensor) -> Tensor:
     """The mass outside `ids`, summed directly: one minus the rest would lose it to rounding."""
     return log_probs.scatter(-1, ids, _IMPOSSIBLE).logsumexp(-1)
 
@@ -24,5 +24,5 @@ def divergence(logits: Tensor, ids: Tensor, log_probs: Tensor, tail: Tensor | No
     if tail is not None:
         tail = tail.clamp(min=_IMPOSSIBLE)[:, None]
         log_p = torch.cat([log_p + torch.log(-torch.expm1(tail)).clamp(min=_IMPOSSIBLE), tail], dim=-1)
-        log_q = torch.cat([log_q, log_tail(student, ids)[:, None]], dim=-1)
+        log_q = torch.cat([log_q, _log_tail(student, ids)[:, None]], dim=-1)
     return temperature**2 * (log_p.exp() * (log_p - log_q)).sum(-1)

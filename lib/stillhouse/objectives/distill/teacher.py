@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from stillhouse.data.index import Failure
 from stillhouse.data.sample import Sample
@@ -14,7 +15,6 @@ from stillhouse.errors import InputError, RowError
 from stillhouse.models.model import Model
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
-from stillhouse.objectives.distill.loss import log_tail
 from stillhouse.recipe.schema import Distill
 from stillhouse.traces.shard import Trace
 
@@ -98,14 +98,20 @@ class Collector:
             yield Trace(sample.origin.position, sample.digest(), targets, ids.int().numpy(), *halves)
 
     def _summarise(self, hinted: Tensor, plain: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Passes over the vocabulary are most of the cost here, so they are few and in place."""
         log_p = self.model.log_probs(hinted)
         top, ids = log_p.topk(min(self.settings.top_k, log_p.shape[-1]))
-        tails = [log_tail(log_p if t == 1 else (log_p / t).log_softmax(-1), ids) for t in temperatures(self.settings)]
         if plain is None:
-            weights = torch.ones_like(top[:, 0])
+            weights, scratch = torch.ones_like(top[:, 0]), torch.empty_like(log_p)
         else:
-            weights = (log_p.exp() * (log_p - self.model.log_probs(plain))).sum(-1).clamp(min=0)
-        return ids, top, torch.stack(tails, dim=-1).clamp(max=0), weights
+            scratch = self.model.log_probs(plain)
+            weights = -scratch.sub_(log_p).mul_(log_p.exp()).sum(-1).clamp(max=0)
+        # Relative to the last of the top K, the other tokens' probabilities cannot overflow.
+        rest, tails = log_p.scatter_(1, ids, -torch.inf).sub_(top[:, -1:]), []
+        for t in temperatures(self.settings):
+            outside = torch.div(rest, t, out=scratch).exp_().sum(-1).log() + top[:, -1] / t
+            tails.append(logsigmoid(outside - (top / t).logsumexp(-1)))
+        return ids, top, torch.stack(tails, dim=-1), weights
 
 
 def _failure(sample: Sample, reason: str) -> Failure:
