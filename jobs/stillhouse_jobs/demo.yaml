@@ -14,7 +14,8 @@ objective:
   kind: distill
   intro: "\nHere is a close-up of the square in question:\n"
   transition: "\nWhat number is in the close-up?"
-train: {epochs: 5, batch_size: 4, lr: 5.0e-4}
+# The loss sits on a plateau for about 100 steps before the rule is found, so the rate stays high.
+train: {epochs: 7, batch_size: 4, lr: 5.0e-4, min_lr: 1.5e-4}
 evaluate:
   max_new_tokens: 16
   examples: 12
