@@ -32,7 +32,7 @@ Overrides = Annotated[
 
 def _open(path: Path, overrides: list[str] | None) -> "Run":
     recipe = load_recipe(path, overrides or ())
-    gc.disable()  # The imports make a million objects that live for good. Searching them costs over a second.
+    gc.disable()  # What the imports make lives for good, so searching it for garbage only slows the start.
     from stillhouse.models.hardware import tune_process
     from stillhouse.models.loading import quieten_libraries
     from stillhouse.runs.run import Run

@@ -41,7 +41,7 @@ class Record:
             raise DamagedError(f"{place} is damaged. Restore it, or give the run a new name.") from error
 
     def require_same_settings(self, recipe: Recipe) -> None:
-        for change in self.changes(recipe):
+        if change := next(self.changes(recipe), None):
             raise self._refusal(change)
 
     def changes(self, recipe: Recipe) -> Iterator[str]:

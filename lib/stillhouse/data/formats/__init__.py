@@ -47,7 +47,7 @@ def _refuse_ignored_pictures(cells: Cells, source: Source) -> None:
     """Training without a picture, because its column has another name, would be a silent wrong result."""
     if None in (source.columns.get("image", ""), source.columns.get("images", "")):
         return
-    has_its_own = any(cells.has_column(field) for field in ("image", "images", "problem_image_0"))
+    has_its_own = cells.expects_pictures() or cells.has_column("problem_image_0")
     for column, value in cells.unread().items():
         # Beside a picture, a file name such as `image_path` only says where that picture came from.
         if looks_like_picture(value, by_name=not has_its_own or bool(_ANOTHER_PICTURE.search(column))):
