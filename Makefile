@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-cluster test-release lint bench gpu-check
+.PHONY: install demo test test-cluster test-release chaos lint bench bench-scale gpu-check
 
 install: .venv/.installed
 
@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/stillhouse demo $(ARGS)
 
 test: install
-	$(BIN)/pytest -q -m 'not cluster and not release' $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not cluster and not release and not chaos' $(ARGS)
 
 # Needs minio on PATH.
 test-cluster: install
@@ -29,6 +29,12 @@ test-cluster: install
 test-release: install
 	$(BIN)/pytest -q -m release $(ARGS)
 
+# Needs minio on PATH. SEED chooses the moments, the victims and the faults.
+KILLS ?= 36
+SEED ?= 0
+chaos: install
+	CHAOS_KILLS=$(KILLS) CHAOS_SEED=$(SEED) $(BIN)/pytest -q -s -m chaos $(ARGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -37,6 +43,10 @@ lint: install
 
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# Needs minio on PATH.
+bench-scale: install
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 # Installs nothing, so that it runs without a network: it uses .venv if there is one, and PYTHON otherwise.
 gpu-check:

@@ -6,7 +6,9 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +18,18 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText
 
 from benchmarks import random_model
+from benchmarks.measure import measure
 from stillhouse.background import ahead
 from stillhouse.data.images import Picture
 from stillhouse.data.sample import Image as ImagePart
 from stillhouse.data.sample import Sample, Text, Turn
-from stillhouse.engine.loop import accumulate
+from stillhouse.engine.gradients import accumulate
+from stillhouse.engine.objective import Step
 from stillhouse.engine.optimizer import Optimizer
-from stillhouse.models.flops import training_flops
+from stillhouse.engine.parallelism import choose_spread
+from stillhouse.models.flops import Flops
 from stillhouse.models.generation import generate
-from stillhouse.models.hardware import native_precision, peak_memory, pick_device
+from stillhouse.models.hardware import native_precision, peak_flops, peak_memory, pick_device
 from stillhouse.models.loading import quieten_libraries
 from stillhouse.models.model import Model
 from stillhouse.objectives.sft import SftObjective
@@ -36,8 +41,6 @@ SHAPES = {"tiny": random_model.TINY, "256m": random_model.SMOLVLM_256M, "3b": ra
 # Wide enough for the GPU's attention kernels, and small enough for a float32 reference.
 PARITY_SHAPE = replace(random_model.TINY, text=random_model.Tower(256, 512, 2, 4), spread=0.06)
 TOLERANCE = {"float32": 2e-3, "bfloat16": 0.05, "float16": 0.02}
-# Dense 16-bit TFLOP/s. The first name that matches counts.
-PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "L40S": 362}
 
 
 def random_samples(count: int, pictures: list[int], words: int, seed: int) -> list[Sample]:
@@ -62,7 +65,13 @@ def open_run(scratch: Path, model: Path, **sections: Any) -> Run:
 
 
 def trainable(run: Run) -> Model:
-    return run.student.load_trainable(run.precision, run.cache, run.recipe.model, run.recipe.train)
+    choose = partial(choose_spread, run.team, run.recipe.train)
+    return run.student.load_trainable(run.precision, run.cache, run.recipe.model, run.recipe.train, choose)
+
+
+def mean_loss(step: Step, backward: Callable[[torch.Tensor], None]) -> float:
+    count = sum(step.terms["ce"].counts)
+    return accumulate(step, {"ce": count}, backward)["ce"].sum() / count
 
 
 def check_parity(scratch: Path, folder: Path, precision: str) -> bool:
@@ -71,7 +80,7 @@ def check_parity(scratch: Path, folder: Path, precision: str) -> bool:
     model = trainable(open_run(scratch, folder, student={"freeze": [], "dtype": precision}))
     sequences = list(map(model.renderer.render, samples))
     scale = 256  # As in training, float16 gradients would otherwise underflow.
-    loss = accumulate(SftObjective(model).prepare(samples), lambda value: (scale * value).backward())["loss"]
+    loss = mean_loss(SftObjective(model).prepare(samples), lambda value: (scale * value).backward())
     completions = generate(model, [sequence.prompt() for sequence in sequences], 40, 40)
 
     reference = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
@@ -115,28 +124,50 @@ def check_jobs(scratch: Path, folder: Path) -> bool:
     return passed
 
 
+def check_ranks(scratch: Path, folder: Path, ranks: int) -> bool:
+    """Each way of spreading a model against one process, through the command line. On GPUs, this runs NCCL."""
+    recipe = {"name": "check", "store": str(scratch), "data": {"train": "rows.jsonl"}, "objective": {"kind": "sft"}}
+    recipe |= {"model": {"path": str(folder), "freeze": [], "dtype": "float32"}}
+    recipe |= {"train": {"steps": 3, "batch_size": 3, "lr": 1e-3, "eps": 1e-4, "checkpoint_steps": 1}}
+    (file := scratch / "ranks.json").write_text(json.dumps(recipe))
+
+    def curve(name: str, count: int, setting: str) -> np.ndarray:
+        measure("stillhouse_jobs", "train", file, "--nproc", count, "--set", f"name={name}", "--set", setting)
+        lines = map(json.loads, (scratch / f"runs/{name}/metrics.jsonl").read_text().splitlines())
+        return np.array([(line["loss"], line["grad_norm"]) for line in lines])
+
+    ways = {"host_adamw": (1, "train.optimizer=host_adamw")}
+    ways |= {kind: (ranks, f"train.parallelism={kind}") for kind in ("replicated", "sharded") if ranks > 1}
+    expected, passed = curve("alone", 1, "train.optimizer=adamw"), []
+    for name, (count, setting) in ways.items():
+        error = np.abs(curve(name, count, setting) / expected - 1).max()
+        passed.append(error < TOLERANCE["float32"])
+        print(f"{name} on {count}: error of loss and gradient norm {error:.1e}: {'ok' if passed[-1] else 'FAILED'}")
+    return all(passed)
+
+
 def measure_speed(scratch: Path, shape: str, batch: int, steps: int, peak: float | None) -> None:
     """LoRA steps on new pictures, and on the same ones again from the cache."""
     folder = random_model.save_random_model(scratch / shape, SHAPES[shape])
     run = open_run(scratch / "speed", folder, student={"lora": {}})
     model = trainable(run)
-    objective, optimizer = SftObjective(model), Optimizer(model, run.recipe.train)
+    objective, optimizer = SftObjective(model), Optimizer(model, model.placement, run.recipe)
+    peak = peak or peak_flops(model.device, model.dtype) / 1e12
     warm_up, *batches = (random_samples(batch, [1], 200, seed) for seed in range(steps + 1))
     for title, work in (("", [warm_up]), ("cold cache", batches), ("warm cache", batches)):
         tiles, start = model.features.tiles_encoded, time.perf_counter()
         for step in ahead(objective.prepare, work):
-            accumulate(step, optimizer.backward)
+            mean_loss(step, optimizer.backward)
             optimizer.step(1e-4)
         if model.device.type == "cuda":
             torch.cuda.synchronize()
         seconds = time.perf_counter() - start
         sequences = [model.renderer.render(sample) for samples in work for sample in samples]
-        speed = training_flops(model, sequences, model.features.tiles_encoded - tiles) / seconds / 1e12
-        mfu = f"{speed / peak:.1%}" if peak else "unknown (pass --peak-tflops)"
+        speed = Flops(model).of(sequences, model.features.tiles_encoded - tiles, 0) / seconds / 1e12
         if title:
             print(
                 f"{shape}, {title}: {sum(map(len, sequences)) / seconds:,.0f} tokens/s, "
-                f"{len(sequences) / seconds:,.1f} rows/s, {speed:.3g} TFLOP/s, MFU {mfu}, "
+                f"{len(sequences) / seconds:,.1f} rows/s, {speed:.3g} TFLOP/s, MFU {speed / peak:.1%}, "
                 f"peak memory {peak_memory(model.device) / 1e9:.2f} GB"
             )
 
@@ -147,6 +178,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--peak-tflops", type=float, help="The device's dense 16-bit peak, for MFU.")
+    parser.add_argument("--ranks", type=int, help="For the check of sharding. By default, one on each GPU.")
     parser.add_argument("--allow-cpu", action="store_true", help="Run the same checks without a GPU.")
     options = parser.parse_args(arguments)
     device = pick_device()
@@ -162,8 +194,10 @@ def main(arguments: list[str] | None = None) -> int:
         folder = random_model.save_random_model(scratch / "parity", PARITY_SHAPE)
         precisions = dict.fromkeys(["float32", native_precision(device), "float16"])
         passed = [*(check_parity(scratch, folder, precision) for precision in precisions), check_jobs(scratch, folder)]
-        peak = options.peak_tflops or next((value for card, value in PEAKS.items() if card in name), None)
-        measure_speed(scratch, options.shape or ("3b" if large else "256m"), options.batch, options.steps, peak)
+        if ranks := options.ranks or torch.cuda.device_count():
+            passed.append(check_ranks(scratch, folder, ranks))
+        shape = options.shape or ("3b" if large else "256m")
+        measure_speed(scratch, shape, options.batch, options.steps, options.peak_tflops)
     return 0 if all(passed) else 1
 
 

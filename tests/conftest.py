@@ -1,7 +1,4 @@
 import os
-import socket
-import subprocess
-import time
 import uuid
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +8,9 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.random_model import TINY, save_random_model
+from benchmarks.servers import CLIENT_ENVIRONMENT, Minio, Proxy
 from stillhouse.models.loading import quieten_libraries
-from stillhouse.store import locate, s3
+from stillhouse.store import locate, s3_client
 from tests.support.needs import program, unavailable
 from tests.support.project import Project
 
@@ -24,22 +22,17 @@ quieten_libraries()
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """No client's default can reach out, and no test sees another's cache."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "PET_"))]:
         monkeypatch.delenv(name)
     for name, value in {
-        "AWS_ACCESS_KEY_ID": "testkey",
-        "AWS_SECRET_ACCESS_KEY": "testsecret",
-        "AWS_DEFAULT_REGION": "us-east-1",
+        **CLIENT_ENVIRONMENT,
         "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "KUBECONFIG": str(tmp_path / "kubeconfig"),
         "STILLHOUSE_CACHE": str(tmp_path / "cache"),
         "CUDA_VISIBLE_DEVICES": "",
     }.items():
         monkeypatch.setenv(name, value)
-    s3.connect.cache_clear()
+    s3_client.connect.cache_clear()
 
 
 @pytest.fixture(scope="session")
@@ -69,27 +62,22 @@ def shared():
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("minio")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = {"ROOT_USER": "testkey", "ROOT_PASSWORD": "testsecret", "UPDATE": "off", "BROWSER": "off"}
-    environment = os.environ | {f"MINIO_{k}": v for k, v in (options | {"CALLHOME_ENABLE": "off"}).items()}
-    arguments = ["server", folder / "data", "--address", f"127.0.0.1:{port}", "--certs-dir", folder / "certs"]
-    with subprocess.Popen([program("minio"), *arguments, "--quiet"], env=environment) as server:
-        try:
-            for _ in range(300):
-                with socket.socket() as client:
-                    if client.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.terminate()
+    with Minio(program("minio"), tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def proxy(minio, bucket, monkeypatch):
+    """Stands between every client and the bucket."""
+    with Proxy(minio.port) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.address)
+        s3_client.connect.cache_clear()
+        yield server
 
 
 @pytest.fixture
 def bucket(minio, isolated, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", minio)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.address)
     name = f"test-{uuid.uuid4().hex}"
     boto3.Session().client("s3").create_bucket(Bucket=name)
     return f"s3://{name}"

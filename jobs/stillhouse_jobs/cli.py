@@ -1,20 +1,17 @@
 """The command line. Heavy modules are imported by the command that needs them, so `--help` is quick."""
 
-import gc
 import signal
 import sys
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from stillhouse.errors import InterruptionError, StillhouseError
 from stillhouse.recipe import load_recipe
-from stillhouse.telemetry import log
-
-if TYPE_CHECKING:
-    from stillhouse.runs.run import Run
+from stillhouse.telemetry import log, show_error
+from stillhouse_jobs.startup import open_run, start
 
 app = typer.Typer(
     help="Post-train multimodal models: collect teacher traces, train, evaluate.",
@@ -28,20 +25,10 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, such as train.lr=1e-4. Repeatable."),
 ]
-
-
-def _open(path: Path, overrides: list[str] | None) -> "Run":
-    recipe = load_recipe(path, overrides or ())
-    gc.disable()  # What the imports make lives for good, so searching it for garbage only slows the start.
-    from stillhouse.models.hardware import tune_process
-    from stillhouse.models.loading import quieten_libraries
-    from stillhouse.runs.run import Run
-
-    gc.freeze()
-    gc.enable()
-    quieten_libraries()
-    tune_process()
-    return Run(recipe)
+Processes = Annotated[
+    str | None,
+    typer.Option("--nproc", metavar="N", help="Processes on this node, or gpu for one on each GPU. By default 1."),
+]
 
 
 @app.command()
@@ -60,28 +47,22 @@ def demo(
 @app.command()
 def check(recipe: RecipePath, overrides: Overrides = None) -> None:
     """Check the recipe, the store and every row, without loading weights."""
-    opened = _open(recipe, overrides)
+    opened = open_run(load_recipe(recipe, overrides or ()))
     from stillhouse_jobs.check import check
 
     check(opened)
 
 
 @app.command()
-def collect(recipe: RecipePath, overrides: Overrides = None) -> None:
+def collect(recipe: RecipePath, overrides: Overrides = None, nproc: Processes = None) -> None:
     """Store the teacher's traces of the training rows."""
-    opened = _open(recipe, overrides)
-    from stillhouse_jobs.collect import collect
-
-    collect(opened)
+    start("collect.collect", load_recipe(recipe, overrides or ()), nproc)
 
 
 @app.command()
-def train(recipe: RecipePath, overrides: Overrides = None) -> None:
+def train(recipe: RecipePath, overrides: Overrides = None, nproc: Processes = None) -> None:
     """Train and export the model, continuing from the newest checkpoint."""
-    opened = _open(recipe, overrides)
-    from stillhouse_jobs.train import train
-
-    train(opened)
+    start("train.train", load_recipe(recipe, overrides or ()), nproc)
 
 
 @app.command()
@@ -89,21 +70,17 @@ def evaluate(
     recipe: RecipePath,
     model: Annotated[str | None, typer.Option(help="Score this hub name, folder or s3:// address instead.")] = None,
     overrides: Overrides = None,
+    nproc: Processes = None,
 ) -> None:
     """Score the base model, the trained one and the teacher, and write the report."""
-    opened = _open(recipe, overrides)
-    from stillhouse_jobs.evaluate import evaluate
-
-    evaluate(opened, str(Path(model).resolve()) if model and Path(model).is_dir() else model)
+    given = str(Path(model).resolve()) if model and Path(model).is_dir() else model
+    start("evaluate.evaluate", load_recipe(recipe, overrides or ()), nproc, given)
 
 
 @app.command()
-def run(recipe: RecipePath, overrides: Overrides = None) -> None:
+def run(recipe: RecipePath, overrides: Overrides = None, nproc: Processes = None) -> None:
     """Run every job that the recipe needs, in order."""
-    opened = _open(recipe, overrides)
-    from stillhouse_jobs.pipeline import run_all
-
-    run_all(opened)
+    start("pipeline.run_all", load_recipe(recipe, overrides or ()), nproc)
 
 
 @app.command()
@@ -115,12 +92,13 @@ def status(recipe: RecipePath, overrides: Overrides = None) -> None:
 
     settings = load_recipe(recipe, overrides or ())
     if "{inputs}" in settings.name:  # Only the data and the model can tell which run that is.
-        status(settings, _open(recipe, overrides).folder)
+        status(settings, open_run(settings).folder)
     else:
         status(settings, RunFolder(locate(settings.store), settings.name))
 
 
 def _terminate(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # Launchers repeat theirs.
     raise InterruptionError("Stopped by SIGTERM. Run again to continue.", 128 + number)
 
 
@@ -131,5 +109,5 @@ def main() -> None:
     try:
         app()
     except StillhouseError as error:
-        log(f"Error: {error}", style="red")
+        show_error(error)
         sys.exit(error.exit_code)

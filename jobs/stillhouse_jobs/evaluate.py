@@ -14,6 +14,7 @@ from stillhouse.models.files import find_model
 from stillhouse.models.hardware import out_of_memory_advice
 from stillhouse.models.loading import Pretrained
 from stillhouse.runs.run import Run
+from stillhouse.runs.sharing import own_blocks, pending_blocks
 from stillhouse.store import read_document, write_document
 from stillhouse.telemetry import log
 from stillhouse_jobs.status import show_report
@@ -36,11 +37,19 @@ def evaluate(run: Run, given: str | None = None) -> None:
     results = {role: candidate.results for role, candidate in candidates.items()}
     inputs = digest([str(stored.place) for stored in results.values()], data.digest, data.files, settings.model_dump())
     report = read_document(place / "report.json")
-    if report and report["inputs"] == inputs:
+    if run.team.decide(lambda: report is not None and report["inputs"] == inputs):
         log("Nothing to evaluate: the report is up to date.")
     else:
+        pending = pending_blocks(run.team, data, lambda _: set.intersection(*(r.done for r in results.values())))
+        blocks = own_blocks(run.team, data, pending)
         with out_of_memory_advice("Lower evaluate.batch_size or train.micro_batch_tokens."):
-            examine(candidates.pop("teacher", None), list(candidates.values()), data, settings)
+            examine(candidates.pop("teacher", None), list(candidates.values()), data, blocks, settings)
+        run.team.meet()
+        report = None
+    if not run.team.leads:
+        return
+
+    if not report:
         heading = {"name": folder.name, "objective": recipe.objective.kind, "precision": run.precision}
         paths = {role: model.files.path for role, model in models.items()}
         report = build_report(place, {**heading, "models": paths, "inputs": inputs}, results, data, settings)
@@ -54,7 +63,7 @@ def evaluate(run: Run, given: str | None = None) -> None:
 
 
 def _models_of(run: Run) -> dict[str, Pretrained]:
-    if not run.folder.is_trained:
+    if not run.is_trained:
         raise InputError(
             f"{run.folder.model} holds no trained model. Run `stillhouse train` first, "
             "or score another model with --model."

@@ -1,4 +1,4 @@
-"""Every job that a recipe needs, in order, in this process."""
+"""Every job that a recipe needs, in order."""
 
 from stillhouse.runs.run import Run
 from stillhouse_jobs.collect import collect
@@ -13,7 +13,7 @@ def run_all(run: Run) -> None:
     if run.recipe.data.eval:
         run.usable(run.eval_data)
 
-    if run.distill and not run.folder.is_trained:
+    if run.distill and not run.is_trained:
         collect(run)
     train(run)
     if run.recipe.data.eval:

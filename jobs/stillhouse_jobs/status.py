@@ -36,7 +36,7 @@ def status(recipe: Recipe, folder: RunFolder) -> None:
         say("evaluate: not needed")
     else:
         say(f"evaluate: {'unfinished' if folder.is_trained and any(folder.results.list()) else 'not started'}")
-    if folder.has_started and (record := Record.read(folder.record)):
+    if folder.has_started and (record := folder.read_record()):
         for change in record.changes(recipe):
             say(f"The recipe differs from this run's: {change}.")
         if _training_files_differ(recipe, record):

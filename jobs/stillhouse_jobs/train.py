@@ -2,9 +2,11 @@
 
 from functools import partial
 
-from stillhouse.engine import loop
 from stillhouse.engine.checkpoints import Checkpoints
+from stillhouse.engine.loop import Training
 from stillhouse.engine.objective import Objective
+from stillhouse.engine.parallelism import choose_spread
+from stillhouse.evaluation.validation import Validation
 from stillhouse.models.export import export
 from stillhouse.models.hardware import out_of_memory_advice
 from stillhouse.objectives.distill.objective import DistillObjective
@@ -12,34 +14,42 @@ from stillhouse.objectives.sft import SftObjective
 from stillhouse.runs.run import Run
 from stillhouse.telemetry import log
 
+_LESS_MEMORY = (
+    "Lower train.micro_batch_tokens, set train.activation_checkpointing, or use LoRA. If the weights themselves "
+    "do not fit, set train.parallelism to sharded on more devices, or train.optimizer to host_adamw."
+)
+
 
 def train(run: Run) -> None:
-    recipe, folder = run.recipe, run.folder
+    recipe, folder, team = run.recipe, run.folder, run.team
     data = run.usable(run.train_data)
     run.require_unchanged()
-    if folder.is_trained:
+    if run.is_trained:
         log(f"Nothing to train: the model is in {folder.model}.")
         return
     if run.distill:
         data = run.usable(run.archive.covered(data))
-    run.write_record()
+    held_out = run.usable(run.eval_data) if recipe.train.validation_steps else None
+    record = run.write_record()
 
-    with out_of_memory_advice("Lower train.micro_batch_tokens, set train.activation_checkpointing, or use LoRA."):
-        model = run.student.load_trainable(run.precision, run.cache, recipe.model, recipe.train)
+    with out_of_memory_advice(_LESS_MEMORY):
+        choose = partial(choose_spread, team, recipe.train)
+        model = run.student.load_trainable(run.precision, run.cache, recipe.model, recipe.train, choose)
         objective: Objective = DistillObjective(model, run.distill, run.archive) if run.distill else SftObjective(model)
         parameters = sum(weight.numel() for weight in model.trainable.values())
         kind = "with LoRA" if model.adapters else "without LoRA"
-        log(f"Training {parameters:,} parameters {kind} on {len(data):,} rows, in {run.precision} on {model.device}.")
-        checkpoints = Checkpoints(folder.checkpoints, recipe.train.keep_checkpoints)
-        loop.train(
-            recipe,
-            model,
-            objective,
-            data,
-            checkpoints,
-            folder.metrics,
-            partial(folder.note_progress, "train"),
+        log(
+            f"Training {parameters:,} parameters {kind} on {len(data):,} rows, in {run.precision} on {model.placement}."
         )
 
-    export(model, run.student.files, folder.model, folder.adapter)
+        training = Training(recipe, team, model, objective, data)
+        training.run(
+            Checkpoints(folder.checkpoints, recipe.train.keep_checkpoints, team, partial(run.bind, record)),
+            partial(folder.note_training, training.steps),
+            Validation(model, held_out, recipe, team, folder.validation) if held_out else None,
+        )
+        del training  # The export needs the optimiser's memory.
+        model.placement.bring_to_leader(model.network)
+
+    team.decide(lambda: export(model, run.student.files, folder.model, folder.adapter))
     log(f"The model is in {folder.model}.")

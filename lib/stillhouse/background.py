@@ -1,6 +1,7 @@
 """Work that runs ahead of its consumer, in order and with bounded memory."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -42,3 +43,17 @@ def prefetch(items: Iterable[T]) -> Iterator[T]:
         if item is None:
             return
         yield item
+
+
+class Waiting:
+    """Adds up the time for which consumers were kept waiting."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def timed(self, items: Iterable[T]) -> Iterator[T]:
+        start = time.monotonic()
+        for item in items:
+            self.seconds += time.monotonic() - start
+            yield item
+            start = time.monotonic()

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import gpu_check
 from benchmarks.random_model import save_random_model
 from stillhouse.models import attention
-from stillhouse.models.flops import training_flops
+from stillhouse.models.flops import Flops
 from tests.support.rows import plain_rows
 from tests.support.training import load, one_step, samples_of
 
@@ -35,6 +35,4 @@ def test_counted_matrix_products_equal_torchs_counter(project):
         one_step(run, model)
     sequences = list(map(model.renderer.render, samples_of(run)))
     attention_flops = 6 * 2 * 32 * sum(len(sequence) ** 2 for sequence in sequences)
-    assert (
-        training_flops(model, sequences, 0) == counter.get_flop_counts()["Global"][torch.ops.aten.mm] + attention_flops
-    )
+    assert Flops(model).of(sequences, 0, 0) == counter.get_flop_counts()["Global"][torch.ops.aten.mm] + attention_flops

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from stillhouse.store import locate, s3
+from stillhouse.store import locate, s3_client
 from tests.support.rows import plain_rows
 
 
@@ -133,7 +133,7 @@ def test_data_model_cache_and_store_on_s3_give_the_same_result(project, bucket):
 @pytest.mark.parametrize("job", ["check", "run", "status"])
 def test_a_wrong_credential_is_one_message(project, bucket, monkeypatch, job):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
-    s3.connect.cache_clear()
+    s3_client.connect.cache_clear()
     message = project(job, f"store={bucket}", expect=2)
     assert "AWS_SECRET_ACCESS_KEY" in message
     assert "hunter2" not in message

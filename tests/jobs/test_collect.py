@@ -1,5 +1,6 @@
 import json
 import signal
+from functools import partial
 
 import pyarrow.parquet as pq
 import pytest
@@ -8,7 +9,7 @@ import torch
 from benchmarks.random_model import save_random_model
 from stillhouse.models.model import Model
 from stillhouse.objectives.distill.teacher import Collector
-from tests.support.processes import signalled
+from tests.support.ranks import Hook, send
 from tests.support.rows import inline, plain_rows, png
 
 
@@ -16,19 +17,27 @@ from tests.support.rows import inline, plain_rows, png
 def scored(monkeypatch):
     """The ids of the rows that the teacher is given."""
     ids, original = [], Collector.collect
-    monkeypatch.setattr(Collector, "collect", lambda self, rows: ids.extend(r.id for r in rows) or original(self, rows))
+
+    def collect(self, rows, first=0):
+        ids.extend(row.id for row in rows[first:])
+        return original(self, rows, first)
+
+    monkeypatch.setattr(Collector, "collect", collect)
     return ids
 
 
-@pytest.mark.parametrize(("stop", "expected"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)])
-def test_a_stopped_job_continues_without_losing_or_repeating_a_row(project, scored, stop, expected):
+@pytest.mark.parametrize(
+    ("stop", "expected", "kept"), [(signal.SIGKILL, -9, 64), (signal.SIGTERM, 143, 85), (signal.SIGINT, 130, 85)]
+)
+def test_a_stopped_job_continues_without_losing_or_repeating_a_row(project, scored, stop, expected, kept):
     project.write("train.jsonl", plain_rows(150))
-    code = signalled(project.arguments("collect"), "stillhouse.traces.archive.Archive.write", 2, stop)
-    assert (code, len(project.shards())) == (expected, 1)
+    in_row_85 = Hook("stillhouse.objectives.distill.teacher.Collector._summarise", partial(send, stop), call=85)
+    assert (project.stopped(in_row_85, "collect"), len(project.shards())) == (expected, 1)
     assert "unfinished" in project("status")
     assert "lacks the traces of 2 of 3 blocks" in project("train", expect=2)
     project("collect")
-    assert scored == [f"r{number}" for number in range(64, 150)]
+    assert scored == [f"r{number}" for number in range(kept, 150)]
+    assert not list(project.store.rglob("*.part"))
     assert "Nothing to collect" in project("collect")
 
     project("collect", "store=undisturbed")

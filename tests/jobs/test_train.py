@@ -1,5 +1,6 @@
 import shutil
 import signal
+from functools import partial
 
 import peft
 import pytest
@@ -8,7 +9,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from benchmarks.random_model import save_random_model
-from tests.support.processes import signalled
+from tests.support.ranks import Hook, send_once_there
 from tests.support.reference import Reference
 from tests.support.rows import MIXED, as_json, plain_rows
 
@@ -28,18 +29,19 @@ def assert_equals_an_undisturbed_run(project):
 
 
 @pytest.mark.parametrize(
-    ("stop", "code", "resumed"),
+    ("method", "call", "about", "number", "code", "resumed"),
     [
-        ((STEP, 3, signal.SIGTERM), 143, 3),
-        ((STEP, 4, signal.SIGKILL), -9, 2),
-        (("stillhouse.store.folder.LocalPath.write", 2, signal.SIGKILL, "commit.json"), -9, 2),
-        (("stillhouse.store.folder.LocalPath.upload", 1, signal.SIGKILL, "model/config.json"), -9, 6),
+        (STEP, 3, "", signal.SIGTERM, 143, 3),
+        (STEP, 4, "", signal.SIGKILL, -9, 2),
+        ("stillhouse.store.folder.LocalPath.create", 2, "commit.json", signal.SIGKILL, -9, 2),
+        ("stillhouse.store.folder.LocalPath.upload", 1, "model/config.json", signal.SIGKILL, -9, 6),
     ],
     ids=["terminated", "killed in a step", "killed in a save", "killed in the export"],
 )
-def test_a_stopped_job_ends_with_the_same_model(project, stop, code, resumed):
+def test_a_stopped_job_ends_with_the_same_model(project, method, call, about, number, code, resumed):
     project("collect")
-    assert signalled(project.arguments("train", *RESUMABLE), *stop) == code
+    stop = partial(send_once_there, number, project.run_folder(), "checkpoints/*/commit.json")
+    assert project.stopped(Hook(method, stop, call, about=about), "train", *RESUMABLE) == code
     assert f"checkpoint at step {resumed}" in project("status")
     assert "holds no trained model" in project("evaluate", expect=2)
     assert f"Continuing after step {resumed}." in project("train", *RESUMABLE)

@@ -2,13 +2,15 @@
 
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 from io import BufferedReader
+from unittest.mock import Mock
 
 import pytest
 
 from stillhouse.background import parallel
 from stillhouse.errors import InputError, InterruptionError, MissingError
-from stillhouse.store import locate, read_document, s3, write_document
+from stillhouse.store import locate, read_document, s3_client, write_document
 
 
 @pytest.mark.parametrize("name", ["a", "a/b/c.bin", "with space & ünïcode +%20?.txt"])
@@ -135,7 +137,7 @@ def test_uploads_carry_no_checksum_framing():
         sent.append(request)
         raise InterruptionError("not sent")
 
-    s3.connect().meta.events.register("before-send", capture)
+    s3_client.connect().client.meta.events.register("before-send", capture)
     with pytest.raises(InterruptionError):
         locate("s3://bucket/key").write(b"content")
     assert not [name for name in sent[0].headers if "checksum" in name.lower() or "trailer" in name.lower()]
@@ -146,3 +148,18 @@ def test_an_unreachable_server_is_worth_a_restart(monkeypatch):
     with pytest.raises(InterruptionError) as error:
         locate("s3://bucket/key").read()
     assert error.value.exit_code >= 128
+
+
+def test_of_racing_conditional_writers_one_wins(store):
+    for name in map(str, range(5)):
+        with ThreadPoolExecutor(8) as pool:
+            won = list(pool.map((store / name).create, [bytes([writer]) for writer in range(8)]))
+        assert won.count(True) == 1
+        assert (store / name).read() == bytes([won.index(True)])
+    assert len(list(store.list())) == 5
+
+
+def test_a_conditional_write_works_on_a_file_system_without_hard_links(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", Mock(side_effect=PermissionError))
+    path = locate(str(tmp_path / "key"))
+    assert [path.create(b"one"), path.create(b"two"), path.read()] == [True, False, b"one"]

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from stillhouse.recipe import load_recipe
 from stillhouse.runs.run import Run
 from stillhouse_jobs.cli import main
+from tests.support.ranks import Ranks
 from tests.support.rows import plain_rows
 
 
@@ -61,6 +62,17 @@ class Project:
         captured = self._capsys.readouterr()
         assert (end.value.code or 0) == expect, captured.err + captured.out
         return captured.err + captured.out
+
+    def ranks(self, count, command, *settings, expect=0, seconds=90, **options):
+        """Run a command as that many processes. All must exit with the same code."""
+        codes, output = Ranks(self.arguments(command, *settings), count, **options).wait(seconds)
+        assert codes == [expect] * count, output
+        assert "Traceback" not in output, output
+        return output
+
+    def stopped(self, hook, command, *settings):
+        """The exit code of one process, which `hook` sends a signal."""
+        return Ranks(self.arguments(command, *settings), 1, hooks=[hook]).wait()[0][0]
 
     def run_folder(self, name="test"):
         return self.store / "runs" / name

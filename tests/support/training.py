@@ -2,7 +2,7 @@
 
 import torch
 
-from stillhouse.engine.loop import accumulate
+from stillhouse.engine.gradients import accumulate
 from stillhouse.objectives.distill.objective import DistillObjective
 from stillhouse.objectives.sft import SftObjective
 
@@ -24,7 +24,10 @@ def one_step(run, model=None):
     model = model or load(run)
     model.network.zero_grad()
     objective = DistillObjective(model, run.distill, run.archive) if run.distill else SftObjective(model)
-    losses = accumulate(objective.prepare(samples_of(run)), torch.Tensor.backward)
+    step = objective.prepare(samples_of(run))
+    counts = {name: sum(term.counts) for name, term in step.terms.items()}
+    losses = {name: sums.sum() / counts[name] for name, sums in accumulate(step, counts, torch.Tensor.backward).items()}
+    losses["loss"] = sum(term.weight * losses[name] for name, term in step.terms.items())
     return losses, {name: weight.grad for name, weight in model.trainable.items()}
 
 

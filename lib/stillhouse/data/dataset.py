@@ -1,7 +1,7 @@
 """The usable rows of some sources, read in order or as a plan picks them."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from stillhouse.data.files import DataFile, find_files
 from stillhouse.data.formats import check_fields
-from stillhouse.data.index import Block, Failure, Inspector, index_file
+from stillhouse.data.index import Block, Failure, Inspector, Shelf, index_file
 from stillhouse.data.plan import WINDOW_SEGMENTS
 from stillhouse.data.sample import Origin, Sample
 from stillhouse.data.spool import Spool
@@ -34,12 +34,18 @@ class Segment:
     def usable(self) -> int:
         return sum(block.usable for block in self.blocks)
 
-    def read(self) -> Iterator[tuple[Block, list[Sample]]]:
+    def read(self, wanted: Callable[[Block], bool] = lambda _: True) -> Iterator[tuple[Block, list[Sample]]]:
+        """The wanted blocks that have a usable row. Nothing after the last of them is fetched."""
+        if not (chosen := {number for number, block in enumerate(self.blocks) if block.usable and wanted(block)}):
+            return
         path = self.file.entry.path
         if path.stat() != self.file.entry:
             raise InputError(f"{path} changed while the job was running. Run again once it is complete.")
         rows = self.file.table.rows(self.extent)
-        for block in self.blocks:
+        for number, block in enumerate(self.blocks[: max(chosen) + 1]):
+            if number not in chosen:
+                deque(islice(rows, block.rows), maxlen=0)
+                continue
             failed = {failure.position for failure in block.failures}
             samples = []
             for position, row in enumerate(islice(rows, block.rows)):
@@ -56,10 +62,8 @@ class Dataset:
     segments: list[Segment]
 
     @classmethod
-    def scan(
-        cls, key: str, sources: Sequence[Source], hints: bool, inspector: Inspector, shelf: StorePath
-    ) -> "Dataset":
-        """Index every file, keeping the indexes under `shelf` for later jobs."""
+    def scan(cls, key: str, sources: Sequence[Source], hints: bool, inspector: Inspector, shelf: Shelf) -> "Dataset":
+        """Index every file, keeping the indexes on the `shelf` for later jobs."""
         files = []
         for number, source in enumerate(sources):
             check_fields(source, f"{key}.{number}")
@@ -89,6 +93,10 @@ class Dataset:
         return [block for segment in self.segments for block in segment.blocks if block.usable]
 
     @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(segment.source for segment in self.segments))
+
+    @property
     def failures(self) -> list[tuple[StorePath, Failure]]:
         return [(s.file.entry.path, failure) for s in self.segments for b in s.blocks for failure in b.failures]
 
@@ -114,8 +122,29 @@ class Dataset:
     def read(self, wanted: Callable[[Block], bool] = lambda _: True) -> Iterator[tuple[Block, list[Sample]]]:
         """The wanted blocks in order. Segments that have none are not fetched."""
         for segment in self.segments:
-            if any(map(wanted, segment.blocks)):
-                yield from ((block, samples) for block, samples in segment.read() if samples and wanted(block))
+            yield from segment.read(wanted)
+
+    def read_once(self, digests: Collection[str]) -> Iterator[tuple[Block, list[Sample]]]:
+        """Blocks with equal rows have one digest, and only the first of them is read."""
+        left = set(digests)
+        for block, samples in self.read(lambda block: block.digest in left):
+            if block.digest in left:
+                left.remove(block.digest)
+                yield block, samples
+
+    def rows_in(self, digests: Collection[str]) -> int:
+        """As many as `read_once` gives."""
+        return sum({block.digest: block.usable for block in self.blocks if block.digest in digests}.values())
+
+    def portions(self, digests: Collection[str], ranks: int) -> list[list[Block]]:
+        """These blocks, each once, in lots to share out: a segment's together, unless that would leave ranks idle."""
+        left, lots = set(digests), []
+        for segment in self.segments:
+            if lot := {block.digest: block for block in segment.blocks if block.usable and block.digest in left}:
+                lots.append(list(lot.values()))
+                left -= lot.keys()
+        size = max(1, sum(map(len, lots)) // (8 * ranks))
+        return [lot[start : start + size] for lot in lots for start in range(0, len(lot), size)]
 
     def picker(self) -> Callable[[int, int], Sample]:
         """Random access by segment and usable row. The segments in use wait on disk, not in memory."""

@@ -32,6 +32,15 @@ class Inspector:
 
 
 @dataclass(frozen=True)
+class Shelf:
+    """Where indexes are kept."""
+
+    place: StorePath
+    is_fresh: bool = False
+    """Whether another rank has just compared them with the pictures' files."""
+
+
+@dataclass(frozen=True)
 class Failure:
     position: int
     """Within the block."""
@@ -73,16 +82,16 @@ _VERSIONS = digest(READING_VERSION, DECODING_VERSION, _CODEC.json_schema())
 
 
 def index_file(
-    file: DataFile, limit: int | None, inspector: Inspector, shelf: StorePath, advance: Callable[[int], None]
+    file: DataFile, limit: int | None, inspector: Inspector, shelf: Shelf, advance: Callable[[int], None]
 ) -> FileIndex:
     """The index from `shelf` if neither the file nor its pictures have changed, and a new one otherwise."""
     settings = file.source.model_dump(exclude={"path", "name", "limit"})
     identity = (str(file.entry.path), file.entry.size, file.entry.version)
     name = digest(_VERSIONS, identity, settings, limit, file.hints, inspector.key)
-    place = shelf / f"{name}.json"
+    place = shelf.place / f"{name}.json"
     if stored := read_document(place):
         index = _CODEC.validate_python(stored)
-        if index.media_stamp is None or index.media_stamp == _media_stamp(file, index.rows):
+        if shelf.is_fresh or index.media_stamp is None or index.media_stamp == _media_stamp(file, index.rows):
             return index
     index = _scan(file, limit, inspector, advance)
     write_document(place, _CODEC.dump_python(index, mode="json"), indent=None)

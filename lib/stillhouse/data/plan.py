@@ -29,12 +29,14 @@ class Plan:
     def picks(self, step: int) -> list[tuple[int, int]]:
         """Segment and row of each sample in a step, counted from 1. An epoch's last step may be short."""
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
-        _, starts = self._windows(epoch)
+        windows, starts = self._windows(epoch)
         picks = []
         for place in range(batch * self._batch_size, min((batch + 1) * self._batch_size, self._rows)):
             window = int(starts.searchsorted(place, side="right")) - 1
-            segment, row = self._order(epoch, window)[place - starts[window]]
-            picks.append((int(segment), int(row)))
+            order, first_rows = self._order(epoch, window)
+            row = order[place - starts[window]]
+            slot = first_rows.searchsorted(row, side="right") - 1
+            picks.append((int(windows[window][slot]), int(row - first_rows[slot])))
         return picks
 
     def _deal(self, epoch: int) -> tuple[list[NDArray[np.int64]], NDArray[np.int64]]:
@@ -43,11 +45,10 @@ class Plan:
         windows = np.array_split(self._random(epoch).permutation(len(self._sizes)), min(count, len(self._sizes)))
         return windows, np.cumsum([0] + [self._sizes[window].sum() for window in windows[:-1]])
 
-    def _shuffle(self, epoch: int, window: int) -> NDArray[np.int64]:
-        segments = self._windows(epoch)[0][window]
-        sizes = self._sizes[segments]
-        pairs = np.stack([segments.repeat(sizes), np.concatenate([np.arange(size) for size in sizes])], axis=1)
-        return pairs[self._random(epoch, window + 1).permutation(len(pairs))]
+    def _shuffle(self, epoch: int, window: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The order of a window's rows, numbered through its segments, and each segment's first number."""
+        sizes = self._sizes[self._windows(epoch)[0][window]]
+        return self._random(epoch, window + 1).permutation(int(sizes.sum())), sizes.cumsum() - sizes
 
     def _random(self, *key: int) -> np.random.RandomState:
         # Unlike Generator, RandomState gives the same stream in every NumPy release.

@@ -2,60 +2,94 @@
 
 import tempfile
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from stillhouse.digests import bytes_digest, file_digest
-from stillhouse.engine.commits import committed_steps, marker, step_folder
-from stillhouse.errors import MissingError
+from stillhouse.engine.commits import committed_steps, marker, prune, step_folder
+from stillhouse.engine.journal import Journal
+from stillhouse.engine.state_files import StateReader, fetch, put, write_state
+from stillhouse.errors import InputError, MissingError
+from stillhouse.ranks.group import Group
+from stillhouse.ranks.team import Team
 from stillhouse.store import StorePath, read_document, write_document
-from stillhouse.store.documents import DamagedError
+from stillhouse.store.documents import DamagedError, encode_document
 from stillhouse.telemetry import warn
+
+_METRICS = "metrics.jsonl"
 
 
 class Checkpoints:
-    def __init__(self, place: StorePath, keep: int) -> None:
-        self._place, self._keep = place, keep
+    def __init__(self, place: StorePath, keep: int, team: Team, before_commit: Callable[[], None]) -> None:
+        """`before_commit` may refuse, by raising."""
+        self._place, self._keep, self._team, self._before_commit = place, keep, team, before_commit
+        self._attempt = team.decide(lambda: uuid.uuid4().hex[:12])
+        self._group = Group(team)
+        self._damaged: set[int] = set()
 
-    def save(self, step: int, state: dict[str, Tensor], metrics: bytes) -> None:
-        attempt = uuid.uuid4().hex[:12]
-        folder = step_folder(self._place, step) / attempt
-        with tempfile.TemporaryDirectory() as scratch:
-            file = Path(scratch, "state.safetensors")
-            save_file(state, file)
-            (folder / file.name).upload(file)
-            digests = {file.name: file_digest(file), "metrics.jsonl": bytes_digest(metrics)}
-        (folder / "metrics.jsonl").write(metrics)
-        write_document(marker(self._place, step), {"step": step, "attempt": attempt, "sha256": digests})
-        self._prune(step)
+    def write(self, step: int, share: dict[str, Tensor], metrics: Callable[[Path], None]) -> bool:
+        """All ranks call this, one checkpoint at a time, from any one thread.
 
-    def newest(self) -> tuple[int, dict[str, Tensor], bytes] | None:
-        """The step, state and metrics of the newest checkpoint that is sound."""
-        for step in reversed(committed_steps(self._place)):
-            try:
-                return step, *self._load(step)
-            except (DamagedError, MissingError) as error:
-                warn(f"The checkpoint of step {step} is damaged, so training goes back further. {error}")
-        return None
+        It returns False if another launch of the run committed this step or a later one first.
+        """
+        folder = step_folder(self._place, step) / self._attempt
+        digests = {}
+        try:
+            digests = write_state(share, folder, self._group)
+            if self._team.leads:
+                digests[_METRICS] = put(folder, _METRICS, metrics)
+        except InputError:
+            if not self.is_overtaken(step - 1):  # The other launch takes this upload for an abandoned one.
+                raise
+        return not self._group.any(self._team.leads and not self._commit(step, digests))
 
-    def _load(self, step: int) -> tuple[dict[str, Tensor], bytes]:
-        commit = read_document(marker(self._place, step))
-        if commit is None:
+    def is_overtaken(self, step: int) -> bool:
+        """Whether a later step is committed."""
+        return self._newest() > step
+
+    def restore(self, state: dict[str, Tensor], journal: Journal) -> int:
+        """Load the newest sound checkpoint into `state`. Returns its step, or 0 if there is none."""
+        while step := self._team.decide(self._newest):
+            with tempfile.TemporaryDirectory() as scratch:
+                problem = None
+                try:
+                    reader = self._fetch(step, state, Path(scratch))
+                except (DamagedError, MissingError) as error:
+                    problem = str(error)
+                if not (problem := next(filter(None, self._team.gather(problem)), None)):
+                    reader.load(state)
+                    journal.restore(Path(scratch, _METRICS))
+                    break
+            self._damaged.add(step)
+            warn(f"The checkpoint of step {step} is damaged, so training goes back further. {problem}")
+        return step
+
+    def _fetch(self, step: int, state: dict[str, Tensor], scratch: Path) -> StateReader:
+        if (commit := read_document(marker(self._place, step))) is None:
             raise MissingError("Its marker is gone.")
-        folder = step_folder(self._place, step) / commit["attempt"]
-        with tempfile.TemporaryDirectory() as scratch:
-            for name, expected in commit["sha256"].items():
-                (folder / name).download(Path(scratch, name))
-                if file_digest(Path(scratch, name)) != expected:
-                    raise DamagedError(f"{folder / name} does not match its digest.")
-            return load_file(Path(scratch, "state.safetensors")), Path(scratch, "metrics.jsonl").read_bytes()
+        try:
+            folder, digests = step_folder(self._place, step) / commit["attempt"], commit["sha256"]
+            fetch(folder, _METRICS, digests[_METRICS], scratch)
+        except (KeyError, TypeError) as error:
+            raise DamagedError("Its marker is incomplete.") from error
+        reader = StateReader(folder, digests, scratch)
+        reader.fetch(state)
+        return reader
 
-    def _prune(self, newest: int) -> None:
-        """Remove what is older than the checkpoints to keep, markers first."""
-        oldest = [step for step in committed_steps(self._place) if step <= newest][-self._keep :][0]
-        limit = step_folder(self._place, oldest).name
-        stale = [entry.path for entry in self._place.list() if entry.path.below(self._place) < limit]
-        for path in sorted(stale, key=lambda path: path.name != "commit.json"):
-            path.delete()
+    def _newest(self) -> int:
+        return max(set(committed_steps(self._place)) - self._damaged, default=0)
+
+    def _commit(self, step: int, digests: dict[str, str]) -> bool:
+        self._before_commit()
+        content = {"step": step, "attempt": self._attempt, "sha256": digests}
+        if self.is_overtaken(step - 1):
+            won = False
+        elif step in self._damaged:
+            write_document(marker(self._place, step), content)
+            self._damaged.remove(step)
+            won = True
+        else:
+            won = marker(self._place, step).create(encode_document(content))
+        prune(self._place, self._keep, self._damaged)
+        return won

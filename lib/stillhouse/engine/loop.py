@@ -1,30 +1,34 @@
 """The training loop."""
 
-import json
 import math
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from stillhouse.background import ahead
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.plan import Plan
 from stillhouse.digests import digest
 from stillhouse.engine.checkpoints import Checkpoints
-from stillhouse.engine.objective import Objective, Step
+from stillhouse.engine.feed import Batch, Feed
+from stillhouse.engine.figures import Figures
+from stillhouse.engine.gradients import Gradients
+from stillhouse.engine.journal import Journal
+from stillhouse.engine.objective import Objective
 from stillhouse.engine.optimizer import Optimizer, learning_rate
-from stillhouse.engine.signals import deferred_signals
-from stillhouse.errors import InterruptionError, StillhouseError
-from stillhouse.models.hardware import peak_memory
+from stillhouse.engine.saver import Cadence, Report, Saver
+from stillhouse.engine.spread import AbandonedError, Spread
+from stillhouse.errors import StillhouseError
 from stillhouse.models.model import Model
+from stillhouse.ranks import signals
+from stillhouse.ranks.group import Group
+from stillhouse.ranks.team import Team
 from stillhouse.recipe import Recipe
-from stillhouse.store import StorePath
-from stillhouse.store.documents import FORMAT_VERSION
-from stillhouse.telemetry import log, progress, warn
+from stillhouse.telemetry import progress, warn
 
-_SECONDS_BETWEEN_REPORTS = 30
+Validate = Callable[[int], Callable[[], dict[str, Any]]]
+"""Answers this rank's rows after a step. The function that it returns merges all ranks' into metrics."""
 
 
 def plan_steps(recipe: Recipe, data: Dataset) -> tuple[Plan, int]:
@@ -36,74 +40,65 @@ def plan_steps(recipe: Recipe, data: Dataset) -> tuple[Plan, int]:
     return plan, steps
 
 
-def accumulate(step: Step, backward: Callable[[torch.Tensor], None]) -> dict[str, float]:
-    """Backpropagate a step's loss. Counts span the whole step, so its split cannot change the gradient."""
-    totals: dict[str, Any] = dict.fromkeys(step.terms, 0.0)
-    for sums in step.losses:
-        means = {name: total / step.terms[name].count for name, total in sums.items()}
-        loss = torch.stack([step.terms[name].weight * mean for name, mean in means.items()]).sum()
-        if loss.requires_grad:  # It does not for text alone, when only the image side trains.
-            backward(loss)
-        for name, mean in means.items():
-            totals[name] += mean.detach()
-    values = {name: float(total) for name, total in totals.items()}
-    return {"loss": sum(step.terms[name].weight * value for name, value in values.items()), **values}
+class Training:
+    def __init__(self, recipe: Recipe, team: Team, model: Model, objective: Objective, data: Dataset) -> None:
+        assert isinstance(model.placement, Spread)
+        self._recipe, self._team, self._model, self._spread = recipe, team, model, model.placement
+        self._plan, self.steps = plan_steps(recipe, data)
+        self._optimizer = Optimizer(model, self._spread, recipe)
+        self._feed = Feed(model, objective, data, self._plan, Group(team))
+        self._gradients = Gradients(model, self._spread, self._optimizer, self._feed)
+        self._figures = Figures(model, self._spread.group, data.sources, recipe.cluster.peak_tflops)
+        self._journal = Journal()
 
+    def run(self, checkpoints: Checkpoints, report: Report, validate: Validate | None) -> None:
+        """Continue from the newest checkpoint to the last step."""
+        cadence, group = Cadence(self._recipe.train, self._plan.steps_per_epoch), self._spread.group
+        saver = Saver(checkpoints, cadence, self._optimizer.state(), self._journal, report, self._team, group)
+        with self._figures.left_out():
+            done = saver.resume()
+        batches = self._model.waiting.timed(self._feed.batches(range(done + 1, self.steps + 1)))
+        with signals.deferred(), progress("Training", self.steps, done) as advance:
+            try:
+                self._validate(done, validate)
+                for batch in batches:
+                    self._journal.append(self._step(done + 1, batch))
+                    done += 1
+                    advance(1, f"loss {self._journal.last['loss']:.3f}")
+                    self._validate(done, validate)
+                    if done < self.steps:
+                        with self._figures.stall():
+                            saver.after_step(done)
+            except AbandonedError:
+                saver.save_now(done)
+                signals.stop_together(self._team, f"Stopped and saved at step {done}.")
+                raise
+            saver.finish(done)
 
-def train(
-    recipe: Recipe,
-    model: Model,
-    objective: Objective,
-    data: Dataset,
-    checkpoints: Checkpoints,
-    metrics_file: StorePath,
-    report: Callable[[int, int], None],
-) -> None:
-    """Continue from the newest checkpoint to the last step. `report` is told the steps done and planned."""
-    settings = recipe.train
-    plan, steps = plan_steps(recipe, data)
-    optimizer = Optimizer(model, settings)
-    done, metrics = _resume(checkpoints, optimizer)
-    pick = data.picker()
-    numbers = range(done + 1, steps + 1)
-    prepared = ahead(lambda number: objective.prepare([pick(*row) for row in plan.picks(number)]), numbers)
+    def _step(self, number: int, batch: Batch) -> dict[str, Any]:
+        settings = self._recipe.train
+        # Dropout repeats after a restart, and differs between ranks.
+        torch.manual_seed(int(digest(settings.seed, number)[:15], 16) + self._team.rank)
+        losses = self._figures.losses(batch, self._gradients.compute(batch))
+        if not math.isfinite(losses["loss"]):
+            raise StillhouseError(
+                f"The loss of step {number} is {losses['loss']}. Lower train.lr, or set model.dtype to float32."
+            )
+        lr = learning_rate(settings, self._recipe.lr, number, self.steps)
+        norm = self._optimizer.step(lr, self._figures.idle_groups(batch))
+        line = {"step": number, "epoch": round(number / self._plan.steps_per_epoch, 4), **losses}
+        line |= {"grad_norm": norm, "param_norm": self._optimizer.weight_norms(), "lr": lr}
+        return line | self._figures.speed(batch)
 
-    report(done, steps)
-    reported = clock = time.monotonic()
-    with deferred_signals() as signals, progress("Training", steps, done) as advance:
-        for number, step in zip(numbers, prepared, strict=True):
-            torch.manual_seed(int(digest(settings.seed, number)[:15], 16))  # Dropout repeats after a restart.
-            losses = accumulate(step, optimizer.backward)
-            if not math.isfinite(losses["loss"]):
-                raise StillhouseError(
-                    f"The loss of step {number} is {losses['loss']}. Lower train.lr, or set model.dtype to float32."
-                )
-            lr = learning_rate(settings, recipe.lr, number, steps)
-            norm = optimizer.step(lr)
-
-            seconds, clock = time.monotonic() - clock, time.monotonic()
-            line = {"step": number, **losses, "grad_norm": norm, "lr": lr, "tokens": step.tokens}
-            line |= {"epoch": round(number / plan.steps_per_epoch, 4), "seconds": round(seconds, 4)}
-            line |= {"peak_memory_bytes": peak_memory(model.device), "format_version": FORMAT_VERSION}
-            metrics += json.dumps(line).encode() + b"\n"
-            advance(1, f"loss {losses['loss']:.3f}")
-
-            saving = bool(signals) or number == steps or number % settings.checkpoint_steps == 0
-            if saving:
-                checkpoints.save(number, optimizer.state(), bytes(metrics))
-            if saving or clock - reported > _SECONDS_BETWEEN_REPORTS:
-                metrics_file.write(bytes(metrics))
-                report(number, steps)
-                reported = clock
-            if saving and signals:
-                raise InterruptionError(f"Stopped and saved at step {number}. Run again to continue.", 128 + signals[0])
-    metrics_file.write(bytes(metrics))
-
-
-def _resume(checkpoints: Checkpoints, optimizer: Optimizer) -> tuple[int, bytearray]:
-    if not (newest := checkpoints.newest()):
-        return 0, bytearray()
-    step, state, metrics = newest
-    optimizer.restore(state)
-    log(f"Continuing after step {step}.")
-    return step, bytearray(metrics)
+    def _validate(self, done: int, validate: Validate | None) -> None:
+        """One that a stop cuts short is made up for when the run continues."""
+        period = self._recipe.train.validation_steps
+        if not (validate and period and done) or done % period or "validation" in self._journal.last:
+            return
+        merge = None
+        with self._figures.left_out():
+            with suppress(AbandonedError), self._spread.gathered(), self._model.paused():
+                merge = validate(done)
+            if any(self._team.gather(merge is None)) or merge is None:
+                raise AbandonedError
+            self._journal.last["validation"] = merge()

@@ -26,6 +26,8 @@ from stillhouse.telemetry import progress
 _PACKS_IN_A_BATCH = 16
 """Bounds the key-value cache when prompts are long."""
 
+_Scores = tuple[int, int, float, float | None, float | None]
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -58,15 +60,27 @@ class _TeacherOutputs:
 
 
 @torch.no_grad()
-def examine(teacher: Candidate | None, students: list[Candidate], data: Dataset, settings: Evaluate) -> None:
-    """Store every result that is still missing."""
-    outputs = None
-    if teacher:
-        missing = {b.digest for b in data.blocks if any(c.results.lacks(b) for c in (teacher, *students))}
-        outputs = _examine_one(teacher, data, missing, settings, None, is_teacher=True)
+def examine(
+    teacher: Candidate | None, students: list[Candidate], data: Dataset, blocks: set[str], settings: Evaluate
+) -> None:
+    """Store every result that these blocks still lack."""
+    outputs = _examine_one(teacher, data, blocks, settings, None, is_teacher=True) if teacher else None
     for student in students:
-        missing = {block.digest for block in data.blocks if student.results.lacks(block)}
-        _examine_one(student, data, missing, settings, outputs, is_teacher=False)
+        _examine_one(student, data, blocks - student.results.done, settings, outputs, is_teacher=False)
+
+
+def results_of(model: Model, samples: list[Sample], settings: Evaluate) -> list[Result]:
+    """For a model that is loaded already, without a teacher."""
+    views = [sample.student_view() for sample in samples]
+    sequences = list(map(model.renderer.render, views))
+    rows = zip(samples, sequences, model.hidden_states(sequences), strict=True)
+    scores = [_score(model, None, *row, None) for row in rows]
+    return _results(model, _complete(model, [sequence.prompt() for sequence in sequences], settings), scores)
+
+
+def _results(model: Model, completions: Iterable[Completion], scores: list[_Scores]) -> list[Result]:
+    pairs = zip(completions, scores, strict=True)
+    return [Result(model.renderer.decode(c.ids).strip(), c.finished, *score) for c, score in pairs]
 
 
 def _examine_one(
@@ -81,9 +95,8 @@ def _examine_one(
         return None
     model = candidate.load()
     kept = _TeacherOutputs(model) if is_teacher else None
-    done = sum(block.usable for block in data.blocks if block.digest not in missing)
-    with progress(f"Evaluating {candidate.role}", len(data), done) as advance:
-        for group in prefetch(_grouped(data.read(lambda block: block.digest in missing), settings.batch_size)):
+    with progress(f"Evaluating {candidate.role}", data.rows_in(missing)) as advance:
+        for group in prefetch(_grouped(data.read_once(missing), settings.batch_size)):
             scores, prompts = {}, []
             for block, samples in group:
                 views = list(map(candidate.view, samples))
@@ -100,8 +113,7 @@ def _examine_one(
                 prompts += [model.renderer.render(view.with_hints_before_reply()).prompt() for view in views]
             completions = _complete(model, prompts, settings)
             for block, samples in group:
-                pairs = zip(islice(completions, len(samples)), scores[block.digest], strict=True)
-                results = [Result(model.renderer.decode(c.ids).strip(), c.finished, *score) for c, score in pairs]
+                results = _results(model, islice(completions, len(samples)), scores[block.digest])
                 if candidate.results.lacks(block):
                     candidate.results.write(block, results)
                 advance(len(samples) / 2)
@@ -126,7 +138,7 @@ def _score(
     sequence: Sequence,
     hidden: Tensor,
     teacher_hidden: Tensor | None,
-) -> tuple[int, int, float, float | None, float | None]:
+) -> _Scores:
     targets = model.put(torch.from_numpy(sequence.targets))
     losses, divergences = [], []
     for at in model.chunks(len(hidden)):

@@ -24,14 +24,14 @@ class Results:
     def __init__(self, place: StorePath) -> None:
         """`place` is named by a digest of everything that decides a result."""
         self.place = place
-        self._done = {entry.path.name.removesuffix(".json") for entry in place.list()}
+        self.done = {entry.path.name.removesuffix(".json") for entry in place.list()}
 
     def lacks(self, block: Block) -> bool:
-        return block.usable > 0 and block.digest not in self._done
+        return block.usable > 0 and block.digest not in self.done
 
     def write(self, block: Block, results: list[Result]) -> None:
         write_document(self.place / f"{block.digest}.json", {"results": list(map(asdict, results))}, indent=None)
-        self._done.add(block.digest)
+        self.done.add(block.digest)
 
     def read(self, block: Block) -> list[Result]:
         if not (document := read_document(self.place / f"{block.digest}.json")):

@@ -9,7 +9,7 @@ from typing import IO, Any
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.sample import Sample
 from stillhouse.evaluation.metrics import Metrics, Tally, compare
-from stillhouse.evaluation.results import Results
+from stillhouse.evaluation.results import Result, Results
 from stillhouse.evaluation.scoring import grade
 from stillhouse.recipe.schema import Evaluate
 from stillhouse.store.documents import FORMAT_VERSION
@@ -37,20 +37,14 @@ def summarise(results: dict[str, Results], data: Dataset, settings: Evaluate, pr
     examples: dict[tuple[str, str], list[Example]] = defaultdict(list)
     for block, samples in data.read():
         for sample, *answers in zip(samples, *(stored.read(block) for stored in results.values()), strict=True):
-            *_, question, reference = (turn.text for turn in sample.student_view().turns)
-            graded = {}
-            for role, result in zip(results, answers, strict=True):
-                answer, correct = grade(result.output, reference, question, settings.numeric_tolerance)
-                for tally in (overall[role], by_source[sample.origin.source][role]):
-                    tally.add(result, answer is not None, correct)
-                graded[role] = {"output": result.output, "answer": answer, "correct": correct}
-                graded[role] |= {"finished": result.finished, "loss": result.loss / result.tokens}
-            origin = sample.origin
-            line = {"id": sample.id, "source": origin.source, "file": origin.file, "row": origin.row}
-            line |= {"question": question, "reference": reference, **graded, "format_version": FORMAT_VERSION}
+            line = prediction(sample, dict(zip(results, answers, strict=True)), settings)
             predictions.write(json.dumps(line).encode() + b"\n")
+            graded = {role: line[role] for role in results}
+            for role, result in zip(results, answers, strict=True):
+                for tally in (overall[role], by_source[sample.origin.source][role]):
+                    tally.add(result, graded[role]["answer"] is not None, graded[role]["correct"])
             outcome = _outcome(graded)
-            if len(alike := examples[outcome, origin.source]) < settings.examples:
+            if len(alike := examples[outcome, sample.origin.source]) < settings.examples:
                 alike.append(Example(sample, graded, outcome))
     in_turn = chain.from_iterable(zip_longest(*(examples[kind] for kind in sorted(examples))))
     return Summary(
@@ -58,6 +52,19 @@ def summarise(results: dict[str, Results], data: Dataset, settings: Evaluate, pr
         {source: compare(tallies) for source, tallies in by_source.items()},
         [example for example in in_turn if example][: settings.examples],
     )
+
+
+def prediction(sample: Sample, results: dict[str, Result], settings: Evaluate) -> dict[str, Any]:
+    """A line of predictions.jsonl, with each role's graded answer."""
+    *_, question, reference = (turn.text for turn in sample.student_view().turns)
+    origin = sample.origin
+    line: dict[str, Any] = {"id": sample.id, "source": origin.source, "file": origin.file, "row": origin.row}
+    line |= {"question": question, "reference": reference}
+    for role, result in results.items():
+        answer, correct = grade(result.output, reference, question, settings.numeric_tolerance)
+        line[role] = {"output": result.output, "answer": answer, "correct": correct}
+        line[role] |= {"finished": result.finished, "loss": result.loss / result.tokens}
+    return line | {"format_version": FORMAT_VERSION}
 
 
 def _outcome(graded: dict[str, dict[str, Any]]) -> str:

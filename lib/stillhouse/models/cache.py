@@ -15,10 +15,12 @@ from stillhouse.telemetry import warn
 class FeatureCache:
     """It stops admitting when full: evicting the oldest entry would get no hits across epochs."""
 
-    def __init__(self, place: StorePath, gigabytes: float) -> None:
+    def __init__(self, place: StorePath, gigabytes: float, writers: int = 1) -> None:
+        """Each of the `writers` that fill it at the same time gets its share of the room."""
         self._place = place / f"v{FORMAT_VERSION}"
         self.enabled = gigabytes > 0
-        self._room = gigabytes * 1e9 - sum(entry.size for entry in self._place.list()) if self.enabled else 0
+        used = sum(entry.size for entry in self._place.list()) if self.enabled else 0
+        self._room = (gigabytes * 1e9 - used) / writers
         self._admitting = self.enabled
         self._lock = threading.Lock()
 

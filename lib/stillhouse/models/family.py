@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stillhouse.data.images import Picture
 from stillhouse.recipe.schema import Group
@@ -68,3 +69,7 @@ class Family(ABC):
     @abstractmethod
     def decoder(self, network: Network) -> nn.Module:
         """The language model without its head."""
+
+    def layers(self, module: nn.Module) -> list[nn.Module]:
+        """The repeated blocks inside a module, in the order in which they run."""
+        return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]

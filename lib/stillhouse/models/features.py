@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from itertools import takewhile
 from weakref import WeakValueDictionary
@@ -17,6 +18,8 @@ from stillhouse.models.family import Family, Network, Stage
 from stillhouse.models.hardware import to_device
 from stillhouse.models.onednn import prepack
 
+BLANK = Picture(b"P5 16 1 255 " + bytes(16))
+
 
 @dataclass(frozen=True)
 class Media:
@@ -30,15 +33,22 @@ def is_trainable(module: torch.nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
+def split_stages(family: Family, network: Network) -> tuple[list[Stage], list[Stage]]:
+    """Those before the first trainable one, and the rest."""
+    stages = family.stages(network)
+    frozen = list(takewhile(lambda stage: not is_trainable(stage.module), stages))
+    return frozen, stages[len(frozen) :]
+
+
 class Features:
     def __init__(
         self, family: Family, network: Network, dtype: torch.dtype, device: torch.device, cache: FeatureCache
     ) -> None:
-        stages = family.stages(network)
-        self.frozen = list(takewhile(lambda stage: not is_trainable(stage.module), stages))
-        self.live = stages[len(self.frozen) :]
+        self.frozen, self.live = split_stages(family, network)
         self.tiles_encoded = 0
         """By the frozen stages, so far."""
+        self.tiles_live = 0
+        """That have been through the other stages, so far."""
         self._family, self._dtype, self._device, self._cache = family, dtype, device, cache
         self._key = self._fingerprint() if cache.enabled else ""
         self._decoded = WeakValueDictionary[str, Media]()  # What the packs in flight hold.
@@ -49,12 +59,24 @@ class Features:
         """The host's share of the work, which may run in the background."""
         return list(parallel(self._load, pictures))
 
-    def embed(self, media: list[Media]) -> Tensor:
+    def embed(self, media: list[Media], in_one_call: bool = False) -> Tensor:
         """One row for each image token, in order."""
         hidden = torch.cat([to_device(tensor, self._device) for tensor in self._through_frozen(media)])
+        self.tiles_live += len(hidden)
         for stage in self.live:
-            hidden = self._run(stage, hidden) if stage.attention_width else stage.run(hidden)
+            hidden = self._run(stage, hidden) if stage.attention_width and not in_one_call else stage.run(hidden)
         return hidden.flatten(0, -2)
+
+    def touch(self) -> Tensor:
+        """Zero, by way of one call to every stage that is not frozen."""
+        hidden = self._blank
+        for stage in self.live:
+            hidden = stage.run(hidden)
+        return 0 * hidden.flatten()[0]
+
+    @cached_property
+    def _blank(self) -> Tensor:
+        return to_device(self._through_frozen([self._load(BLANK)])[0][:1], self._device)
 
     def _load(self, picture: Picture) -> Media:
         if (features := self._cached(picture.digest)) is not None:

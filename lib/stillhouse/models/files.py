@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock
+
 from stillhouse.background import parallel
 from stillhouse.digests import digest, file_digest
 from stillhouse.errors import InputError, InterruptionError, gist
@@ -86,7 +88,8 @@ class _InStore(ModelFiles):
             partial.replace(folder / entry.path.name)
 
         wanted = [name for name in self._entries if weights or not name.endswith(_WEIGHTS)]
-        list(parallel(fetch, [self._entries[name] for name in wanted if not (folder / name).exists()]))
+        with FileLock(folder / ".lock"):  # One of a node's ranks fetches for all.
+            list(parallel(fetch, [self._entries[name] for name in wanted if not (folder / name).exists()]))
         return folder
 
 

@@ -2,27 +2,31 @@
 
 from torch import nn
 
+from stillhouse.models.family import Stage
 from stillhouse.models.features import is_trainable
 from stillhouse.models.model import Model
 from stillhouse.models.sequence import Sequence
 
 
-def training_flops(model: Model, sequences: list[Sequence], tiles_encoded: int) -> float:
-    """Of one forward and backward pass, in which the frozen stages encoded `tiles_encoded` tiles."""
-    config = model.renderer.family.config.get_text_config()
-    total = _products(model.decoder, backward=True) * sum(map(len, sequences))
-    total += _products(model.head, backward=True) * sum(len(sequence.scored) for sequence in sequences)
-    # Two products over half of the square, and twice that going back.
-    total += 6 * config.num_hidden_layers * config.hidden_size * sum(len(sequence) ** 2 for sequence in sequences)
+class Flops:
+    def __init__(self, model: Model) -> None:
+        config = model.renderer.family.config.get_text_config()
+        self._token = _products(model.decoder, backward=True)
+        self._scored = _products(model.head, backward=True)
+        # Two products over half of the square, and twice that going back.
+        self._pair = 6 * config.num_hidden_layers * config.hidden_size
+        self._frozen_tile = sum(_tile(stage, backward=False) for stage in model.features.frozen)
+        self._live_tile = sum(_tile(stage, backward=True) for stage in model.features.live)
 
-    stages = [*model.features.frozen, *model.features.live]
-    image_tokens = sum(len(slots.positions) for sequence in sequences for slots in sequence.slots)
-    for stage in stages:
-        live = stage in model.features.live
-        attention = 4 * stage.attention_width * stage.tokens_per_tile * (3 if live else 1)
-        tiles = image_tokens // stages[-1].tokens_per_tile if live else tiles_encoded
-        total += tiles * stage.tokens_per_tile * (_products(stage.module, backward=live) + attention)
-    return total
+    def of(self, sequences: list[Sequence], tiles_encoded: int, tiles_live: int) -> int:
+        """One forward and backward pass, with the tiles that went through the frozen and the other stages."""
+        text = sum(len(s) * (self._token + len(s) * self._pair) + len(s.scored) * self._scored for s in sequences)
+        return text + tiles_encoded * self._frozen_tile + tiles_live * self._live_tile
+
+
+def _tile(stage: Stage, backward: bool) -> int:
+    attention = 4 * stage.attention_width * stage.tokens_per_tile * (3 if backward else 1)
+    return stage.tokens_per_tile * (_products(stage.module, backward) + attention)
 
 
 def _products(module: nn.Module, backward: bool) -> int:

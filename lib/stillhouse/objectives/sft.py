@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from stillhouse.data.sample import Sample
-from stillhouse.engine.objective import Step, Term
+from stillhouse.engine.objective import BySample, Step, Term
 from stillhouse.models.model import Model
 from stillhouse.models.pack import Pack
+from stillhouse.models.sequence import Sequence
 
 
 class SftObjective:
@@ -17,9 +18,10 @@ class SftObjective:
 
     def prepare(self, samples: list[Sample]) -> Step:
         sequences = [self._model.renderer.render(sample.student_view()) for sample in samples]
-        terms = {"ce": Term(sum(len(sequence.scored) for sequence in sequences))}
-        return Step(terms, sum(map(len, sequences)), self._losses(self._model.packs(sequences)))
+        terms = {"ce": Term([len(sequence.scored) for sequence in sequences])}
+        return Step(terms, sequences, self._losses(sequences, self._model.packs(sequences)))
 
-    def _losses(self, packs: Iterator[Pack]) -> Iterator[dict[str, Tensor]]:
-        for logits, targets, _ in self._model.scored_logits(packs):
-            yield {"ce": cross_entropy(logits, targets, reduction="sum")}
+    def _losses(self, sequences: list[Sequence], packs: Iterator[Pack]) -> Iterator[dict[str, Tensor]]:
+        by_sample = BySample(self._model, sequences)
+        for logits, targets, at in self._model.scored_logits(packs):
+            yield {"ce": by_sample(cross_entropy(logits, targets, reduction="none"), at)}

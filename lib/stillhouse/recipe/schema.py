@@ -20,6 +20,7 @@ from stillhouse.errors import suggest
 
 Group = Literal["vision", "audio", "projector", "language"]
 Precision = Literal["bfloat16", "float16", "float32"]
+Parallelism = Literal["replicated", "sharded", "hybrid"]
 Metric = Literal["accuracy", "parse_rate", "loss", "kl", "answer_kl", "kl_closed", "answer_kl_closed"]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -147,17 +148,36 @@ class Train(Section):
     betas: tuple[Share, Share] = (0.9, 0.95)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
+    decay_only: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """Parts of names. By default, every parameter that `decay_except` leaves."""
+    decay_except: tuple[str, ...] | None = None
+    """Parts of names. By default, biases and norms: whatever has one dimension."""
+    optimizer: Literal["adamw", "host_adamw", "muon"] = "adamw"
+    group_lr: dict[Group, PositiveFloat] = {}
+    muon_lr: PositiveFloat | None = None
     clip: NonNegativeFloat = 1.0
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     checkpoint_steps: PositiveInt = 100
+    checkpoint_epochs: PositiveInt | None = None
+    checkpoint_minutes: PositiveFloat = 30
     keep_checkpoints: PositiveInt = 2
-    activation_checkpointing: bool = False
+    parallelism: Literal["auto", Parallelism] = "auto"
+    activation_checkpointing: bool | PositiveInt = False
+    """A number n recomputes every n-th layer."""
     micro_batch_tokens: PositiveInt | None = None
+    validation_steps: PositiveInt | None = None
+    validation_rows: PositiveInt = 64
 
     @model_validator(mode="after")
     def length_is_given_once(self) -> Self:
         if self.epochs and self.steps:
             raise ValueError("give epochs or steps, not both. Set the other to null.")
+        return self
+
+    @model_validator(mode="after")
+    def muon_lr_has_its_optimizer(self) -> Self:
+        if self.muon_lr and self.optimizer != "muon":
+            raise ValueError("muon_lr has no effect without optimizer: muon.")
         return self
 
 
@@ -199,6 +219,9 @@ class Cache(Section):
 class Cluster(Section):
     nodes: PositiveInt = 1
     gpus_per_node: NonNegativeInt = 1
+    grace_seconds: PositiveInt = 120
+    peer_timeout_seconds: Annotated[int, Field(ge=2)] = 60
+    peak_tflops: PositiveFloat | None = None
 
 
 class Recipe(Section):
@@ -219,6 +242,14 @@ class Recipe(Section):
             raise ValueError("evaluate.gate and evaluate.promote_to need rows in data.eval.")
         if gate and "kl" in gate.metric and not isinstance(self.objective, Distill):
             raise ValueError(f"evaluate.gate.metric {gate.metric} needs a teacher: objective.kind distill.")
+        return self
+
+    @model_validator(mode="after")
+    def training_has_what_it_names(self) -> Self:
+        if self.train.validation_steps and not self.data.eval:
+            raise ValueError("train.validation_steps needs rows in data.eval.")
+        for group in self.train.group_lr.keys() & set(self.model.freeze):
+            raise ValueError(f"train.group_lr.{group} has no effect while model.freeze holds {group}.")
         return self
 
     @property

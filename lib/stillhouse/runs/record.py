@@ -13,7 +13,10 @@ from stillhouse.store import StorePath
 from stillhouse.store.documents import FORMAT_VERSION, DamagedError, check_version
 
 _LOCATION = {"path", "revision"}
-_WITHOUT_EFFECT = {"checkpoint_steps", "keep_checkpoints", "activation_checkpointing", "micro_batch_tokens"}
+_WITHOUT_EFFECT = {
+    *("checkpoint_steps", "checkpoint_epochs", "checkpoint_minutes", "keep_checkpoints"),
+    *("parallelism", "activation_checkpointing", "micro_batch_tokens", "validation_steps", "validation_rows"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,10 @@ class Record:
     """The content behind each setting that names files, by that setting's key."""
     files: list[dict[str, Any]]
 
-    def write(self, place: StorePath) -> None:
+    def encode(self) -> bytes:
         resolved = {"format_version": FORMAT_VERSION, "digests": self.digests, "files": self.files}
         content = {**self.recipe.model_dump(mode="json", exclude_none=True), "resolved": resolved}
-        place.write(yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
+        return yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode()
 
     @classmethod
     def read(cls, place: StorePath) -> "Record | None":
@@ -70,6 +73,12 @@ def inputs_digest(recipe: Recipe, digests: dict[str, str]) -> str:
     return digest({key: value for key, value in _decisive(recipe).items() if value is not None}, digests)[:10]
 
 
+def portable_settings(recipe: Recipe) -> dict[str, Any]:
+    """Those that all ranks must share: all but the paths, which nodes may mount in different places."""
+    others = recipe.model_dump(mode="json", include={"name", "train", "evaluate"})
+    return _decisive(recipe) | others | {"budget": recipe.data.failure_budget, "sources": len(recipe.data.eval)}
+
+
 def _decisive(recipe: Recipe) -> dict[str, Any]:
     """The settings that decide the trained weights, apart from those that name files."""
     model = recipe.model.model_dump(mode="json", exclude=_LOCATION) | {"freeze": sorted(set(recipe.model.freeze))}
@@ -77,6 +86,8 @@ def _decisive(recipe: Recipe) -> dict[str, Any]:
     train = recipe.train.model_dump(mode="json", exclude=_WITHOUT_EFFECT) | {"lr": recipe.lr}
     if not recipe.train.steps:
         train["epochs"] = recipe.train.epochs or 1
+    # A name with `{inputs}` leaves out what is None. Where AdamW runs does not change its result.
+    train["optimizer"] = "muon" if recipe.train.optimizer == "muon" else None
     return dict([*_flatten("objective", objective), *_flatten("model", model), *_flatten("train", train)])
 
 

@@ -1,11 +1,12 @@
 """A recipe with its names resolved: models, data, precision and traces. Each is opened when first needed."""
 
-import os
+import uuid
+from contextlib import nullcontext
 from functools import cached_property
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.files import refuse_swept_in
-from stillhouse.data.index import Inspector
+from stillhouse.data.index import Inspector, Shelf
 from stillhouse.data.sample import Sample
 from stillhouse.digests import digest
 from stillhouse.errors import InputError
@@ -15,23 +16,28 @@ from stillhouse.models.hardware import native_precision, pick_device
 from stillhouse.models.loading import Pretrained
 from stillhouse.models.tuning import lora_targets
 from stillhouse.objectives.distill.teacher import require_same_vocabulary, teacher_sequence, trace_settings
+from stillhouse.ranks.team import Team
 from stillhouse.recipe import Recipe
 from stillhouse.recipe.schema import Distill, Precision, Source
 from stillhouse.runs.folder import RunFolder
-from stillhouse.runs.record import Record, inputs_digest
+from stillhouse.runs.record import Record, inputs_digest, portable_settings
 from stillhouse.runs.skipped import account_for_skipped
 from stillhouse.store import locate
 from stillhouse.traces.archive import Archive
 
 
 class Run:
-    def __init__(self, recipe: Recipe) -> None:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise InputError("WORLD_SIZE is above 1, but a job runs as one process. Start it without torchrun.")
-        self.recipe = recipe
+    """With several ranks, each has one, and they all use it in the same order."""
+
+    def __init__(self, recipe: Recipe, team: Team | None = None) -> None:
+        self.recipe, self.team = recipe, team or Team()
         self.store = locate(recipe.store)
         self.distill = recipe.objective if isinstance(recipe.objective, Distill) else None
         self._accounted: set[tuple[str, int]] = set()
+        self._weights: dict[Pretrained, str] = {}
+        self._is_bound = False
+        if self.team.size > self.team.local_size:
+            self._require_one_store()
 
     @cached_property
     def folder(self) -> RunFolder:
@@ -64,12 +70,13 @@ class Run:
         for recipe in (self.recipe, self._record and self._record.recipe):
             if recipe and recipe.model.dtype != "auto":
                 return recipe.model.dtype
-        return native_precision(pick_device())
+        return self.team.decide(lambda: native_precision(pick_device()))
 
     @cached_property
     def cache(self) -> FeatureCache:
         settings = self.recipe.cache
-        return FeatureCache(locate(settings.path or str(cache_folder() / "features")), settings.gigabytes)
+        place = locate(settings.path or str(cache_folder() / "features"))
+        return FeatureCache(place, settings.gigabytes, self.team.size if settings.path else self.team.local_size)
 
     @cached_property
     def archive(self) -> Archive:
@@ -98,16 +105,26 @@ class Run:
 
         limits = [(r.fingerprint, r.context_length) for r in (model.renderer, teacher) if r]
         inspector = Inspector(digest(limits, limit, distill and (distill.intro, distill.transition)), inspect)
-        return Dataset.scan(key, sources, distill is not None, inspector, self.store / "index/data")
+        with self.team.leader_first():
+            shelf = Shelf(self.store / "index/data", is_fresh=not self.team.leads)
+            data = Dataset.scan(key, sources, distill is not None, inspector, shelf)
+        self._require_agreement(f"rows in {key}", data.digest)
+        return data
 
     def weights(self, model: Pretrained) -> str:
-        return model.files.digest(self.store / "index/models")
+        if model not in self._weights:
+            with self.team.leader_first():
+                self._weights[model] = model.files.digest(self.store / "index/models")
+            self._require_agreement(f"weights for {model.files.key}", self._weights[model])
+        return self._weights[model]
 
-    def usable(self, data: Dataset) -> Dataset:
-        """List the data's failed rows in the store, and fail if they are too many."""
+    def usable(self, data: Dataset, alone: bool = False) -> Dataset:
+        """List the data's failed rows in the store, and fail if they are too many. `alone`: on this rank only."""
         state = (data.key, len(data.failures))
         if state not in self._accounted:
-            account_for_skipped(data, self.recipe.data.failure_budget, self.folder.skipped(data.key))
+            listing, budget = self.folder.skipped(data.key), self.recipe.data.failure_budget
+            with nullcontext() if alone else self.team.leader_first():
+                account_for_skipped(data, budget, listing, writes=alone or self.team.leads)
             self._accounted.add(state)
         return data
 
@@ -117,13 +134,45 @@ class Run:
             self._record.require_same_settings(self.recipe)
             self._record.require_same_content(self.recipe, self._digests(data))
 
-    def write_record(self) -> None:
-        if not self._record:
-            Record(self._resolved(), self._digests(), self.train_data.files).write(self.folder.record)
+    @property
+    def is_trained(self) -> bool:
+        folder = self.folder
+        return self.team.decide(lambda: folder.is_trained)
+
+    def write_record(self) -> Record:
+        record = self._record or Record(self._resolved(), self._digests(), self.train_data.files)
+        if self.team.leads and not self.folder.has_started:
+            self.folder.record.write(record.encode())
+        return record
+
+    def bind(self, record: Record) -> None:
+        """Before the first commit. Of two launches with different settings, only one gets past this."""
+        if not self._is_bound:
+            if not self.folder.binding.create(record.encode()) and (bound := Record.read(self.folder.binding)):
+                bound.require_same_settings(record.recipe)
+                bound.require_same_content(record.recipe, record.digests)
+                record = bound
+            self.folder.record.write(record.encode())
+            self._is_bound = True
 
     @cached_property
     def _record(self) -> Record | None:
-        return Record.read(self.folder.record) if self.folder.has_started else None
+        folder = self.folder
+        return folder.read_record() if self.team.decide(lambda: folder.has_started) else None
+
+    def _require_agreement(self, what: str, value: str) -> None:
+        values = self.team.gather(value)
+        if different := [rank for rank, other in enumerate(values) if other != values[0]]:
+            raise InputError(f"Ranks 0 and {different[0]} have different {what}. Give every node the same inputs.")
+
+    def _require_one_store(self) -> None:
+        self._require_agreement("recipes", digest(portable_settings(self.recipe)))
+        probe = self.store / f"index/probe-{self.team.decide(lambda: uuid.uuid4().hex)}"
+        self.team.decide(lambda: probe.write(b""))
+        is_shared = all(self.team.gather(probe.exists()))
+        self.team.decide(probe.delete)
+        if not is_shared:
+            raise InputError(f"The nodes do not all see {self.store}. Use an s3:// store, or a shared folder.")
 
     def _resolved(self) -> Recipe:
         settings = self.recipe.model_dump()

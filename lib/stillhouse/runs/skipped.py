@@ -16,16 +16,17 @@ def is_over_budget(data: Dataset, budget: float) -> bool:
     return failed > budget * (len(data) + failed) + 1e-9
 
 
-def account_for_skipped(data: Dataset, budget: float, listing: StorePath) -> None:
-    """Write every failed row to `listing`. Warn within the budget, and fail past it."""
+def account_for_skipped(data: Dataset, budget: float, listing: StorePath, writes: bool) -> None:
+    """List every failed row in `listing`, if this rank `writes`. Warn within the budget, and fail past it."""
     failures = data.failures
     if not failures:
-        return listing.delete()
+        return listing.delete() if writes else None
     entries = (
         {"file": str(file), "row": f.row, "id": f.id, "reason": f.reason, "format_version": FORMAT_VERSION}
         for file, f in failures
     )
-    listing.write("".join(json.dumps(entry) + "\n" for entry in entries).encode())
+    if writes:
+        listing.write("".join(json.dumps(entry) + "\n" for entry in entries).encode())
 
     count = f"{len(failures):,} of {len(data) + len(failures):,} rows in {data.key} cannot be used"
     first_with_reason = {failure.reason: (file, failure) for file, failure in reversed(failures)}

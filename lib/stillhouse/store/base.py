@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from io import RawIOBase
 from pathlib import Path
@@ -49,6 +49,10 @@ class StorePath(ABC):
     def write(self, data: bytes) -> None: ...
 
     @abstractmethod
+    def create(self, data: bytes) -> bool:
+        """Write unless the object exists. True if it now holds `data`: of racing writers, one wins."""
+
+    @abstractmethod
     def upload(self, file: Path) -> None: ...
 
     @abstractmethod
@@ -57,6 +61,10 @@ class StorePath(ABC):
     @abstractmethod
     def delete(self) -> None:
         """Remove the object if it exists."""
+
+    @abstractmethod
+    def discard_unfinished(self, abandoned: Callable[[StorePath], bool]) -> None:
+        """Remove what killed writers left below this prefix, unseen by `list`. It is chosen by its folder."""
 
     @property
     def name(self) -> str:

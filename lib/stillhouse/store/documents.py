@@ -21,8 +21,12 @@ def check_version(version: object, where: object) -> None:
         )
 
 
+def encode_document(content: dict[str, Any], indent: int | None = 1) -> bytes:
+    return json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent).encode() + b"\n"
+
+
 def write_document(path: StorePath, content: dict[str, Any], indent: int | None = 1) -> None:
-    path.write(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent).encode() + b"\n")
+    path.write(encode_document(content, indent))
 
 
 def read_document(path: StorePath) -> dict[str, Any] | None:

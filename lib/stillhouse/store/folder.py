@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from io import FileIO
@@ -57,11 +57,16 @@ class LocalPath(StorePath):
             return file.read(stop - start)
 
     def write(self, data: bytes) -> None:
-        with self._replacement() as target:
+        with self._written(Path.replace) as target:
             target.write(data)
 
+    def create(self, data: bytes) -> bool:
+        with self._written(_link) as target:
+            target.write(data)
+        return self.read() == data
+
     def upload(self, file: Path) -> None:
-        with self._replacement() as target, file.open("rb") as source:
+        with self._written(Path.replace) as target, file.open("rb") as source:
             shutil.copyfileobj(source, target, 1 << 22)
 
     def download(self, file: Path) -> None:
@@ -74,19 +79,28 @@ class LocalPath(StorePath):
         with suppress(OSError):  # As in a bucket, a prefix goes with its last object.
             self.path.parent.rmdir()
 
+    def discard_unfinished(self, abandoned: Callable[[StorePath], bool]) -> None:
+        for folder, _, names in os.walk(self.path, topdown=False):
+            partial = [Path(folder, name) for name in names if name.endswith(_PARTIAL)]
+            if (partial or not names) and abandoned(LocalPath(Path(folder))):
+                with suppress(OSError):
+                    for file in partial:
+                        file.unlink()
+                    Path(folder).rmdir()
+
     @contextmanager
-    def _replacement(self) -> Iterator[BinaryIO]:
+    def _written(self, move: Callable[[Path, Path], object]) -> Iterator[BinaryIO]:
         partial = self.path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
         with self._explained("write"):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with partial.open("wb") as file:
+                with _begin(partial) as file:
                     yield file
                     file.flush()
                     os.fsync(file.fileno())
-                partial.replace(self.path)
+                move(partial, self.path)
             finally:
-                partial.unlink(missing_ok=True)
+                with suppress(OSError):
+                    partial.unlink()
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
@@ -100,3 +114,20 @@ class LocalPath(StorePath):
             raise InputError(
                 f"Cannot {action} {self}: {error.strerror}. Check the path and its permissions."
             ) from error
+
+
+def _begin(file: Path) -> BinaryIO:
+    with suppress(FileNotFoundError):  # Another process's `delete` may take the folder while it is empty.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        return file.open("wb")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return file.open("wb")
+
+
+def _link(written: Path, target: Path) -> None:
+    """A hard link fails if the target exists. Mounted buckets and FAT have none, and get the next best thing."""
+    try:
+        os.link(written, target)
+    except OSError:
+        if not target.exists():
+            written.replace(target)

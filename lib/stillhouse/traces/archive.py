@@ -1,6 +1,7 @@
 """All traces of one teacher and its settings, shared by every run that uses them."""
 
 from array import array
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
@@ -43,18 +44,34 @@ class Archive:
             self._failures(block.digest).delete()
         self._shard(block.digest).write(encode(traces, self._name(block.digest)))
 
-    def finished(self, data: Dataset) -> set[str]:
-        """The digests of the blocks that have a sound shard."""
+    def write_part(self, block: Block, traces: list[Trace]) -> None:
+        """The first rows of a block, for the next attempt to go on from. Training never reads these."""
+        self._part(block.digest).write(encode(traces, self._name(block.digest)))
+
+    def read_part(self, block: Block) -> dict[int, Trace]:
+        try:
+            return decode(self._part(block.digest).read(), self._name(block.digest))
+        except (DamagedError, MissingError):
+            return {}
+
+    def drop_parts(self, blocks: Collection[str]) -> None:
+        """Once these blocks have their shards."""
+        for entry in (self.place / "parts").list():
+            if entry.path.name.removesuffix(".part") in blocks:
+                entry.path.delete()
+
+    def finished(self, blocks: Collection[str]) -> set[str]:
+        """Those of these digests that have a sound shard."""
 
         def is_sound(block: str) -> bool:
             try:
                 self._read(block)
             except DamagedError as error:
-                warn(f"{error} It is collected again.")
+                warn(f"{error} It is collected again.", on_any_rank=True)
                 return False
             return True
 
-        present = sorted(self._present(".parquet") & {block.digest for block in data.blocks})
+        present = sorted(self._present(".parquet").intersection(blocks))
         return {block for block, sound in zip(present, parallel(is_sound, present), strict=True) if sound}
 
     def failures(self, blocks: set[str]) -> dict[str, list[Failure]]:
@@ -113,6 +130,9 @@ class Archive:
 
     def _shard(self, block: str) -> StorePath:
         return self.place / f"{block}.parquet"
+
+    def _part(self, block: str) -> StorePath:
+        return self.place / f"parts/{block}.part"
 
     def _failures(self, block: str) -> StorePath:
         return self.place / f"failures/{block}.json"

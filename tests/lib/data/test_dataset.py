@@ -9,7 +9,7 @@ import pytest
 
 from stillhouse.data import tables
 from stillhouse.data.dataset import Dataset
-from stillhouse.data.index import Inspector
+from stillhouse.data.index import Inspector, Shelf
 from stillhouse.data.plan import Plan
 from stillhouse.errors import InputError
 from stillhouse.recipe.schema import Source
@@ -32,7 +32,7 @@ def parquet(rows, **options):
 def scan(path, inspected=None, **source):
     inspector = Inspector("any", (inspected if inspected is not None else []).append)
     shelf = locate(os.environ["STILLHOUSE_CACHE"])
-    return Dataset.scan("data.train", [Source(path=str(path), **source)], True, inspector, shelf)
+    return Dataset.scan("data.train", [Source(path=str(path), **source)], True, inspector, Shelf(shelf))
 
 
 def samples(data):
@@ -152,7 +152,9 @@ def test_rows_are_not_held_in_memory(tmp_path, name):
     arrow = []
     inspector = Inspector("any", lambda _: arrow.append(pa.total_allocated_bytes()))
     tracemalloc.start()
-    data = Dataset.scan("data.train", [Source(path=str(tmp_path / name))], True, inspector, locate(str(tmp_path)))
+    data = Dataset.scan(
+        "data.train", [Source(path=str(tmp_path / name))], True, inspector, Shelf(locate(str(tmp_path)))
+    )
     pick, plan = data.picker(), Plan([segment.usable for segment in data.segments], 100, 0)
     picked = sum(len([pick(*place) for place in plan.picks(step)]) for step in range(1, 31))
     peak = tracemalloc.get_traced_memory()[1]

@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from stillhouse.models import attention, features, generation
 from stillhouse.models import model as model_module
 from stillhouse.models.cache import FeatureCache
+from stillhouse.models.placement import Placement
 from tests.support.rows import MIXED, as_json
 from tests.support.training import load, samples_of
 
@@ -34,7 +35,8 @@ def test_a_pack_and_a_decoding_step_run_on_fake_cuda_tensors(project, monkeypatc
                     if tensor is not None:
                         store[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
                         store[name].requires_grad = tensor.requires_grad
-        model = model_module.Model(real.renderer, real.network, real.dtype, FeatureCache(run.store, 0), pack_tokens=999)
+        parts = real.renderer, real.network, real.dtype, FeatureCache(run.store, 0), Placement(torch.device("cuda"))
+        model = model_module.Model(*parts, pack_tokens=999)
         cache = generation.KeyValueCache(model, list(map(len, pack.sequences)))
         logits = model.logits(model.hidden(pack, cache.prefill(pack, 0)))
         embeddings = torch.empty(4, 1, 32, dtype=real.dtype, device="cuda")

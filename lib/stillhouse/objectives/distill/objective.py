@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from stillhouse.data.sample import Sample
-from stillhouse.engine.objective import Step, Term
+from stillhouse.engine.objective import BySample, Step, Term
 from stillhouse.models.model import Model
 from stillhouse.models.pack import Pack
+from stillhouse.models.sequence import Sequence
 from stillhouse.objectives.distill.loss import divergence
 from stillhouse.objectives.distill.teacher import temperatures
 from stillhouse.recipe.schema import Distill
@@ -28,12 +29,17 @@ class DistillObjective:
         sequences = [self._model.renderer.render(sample.student_view()) for sample in samples]
         traces = [self._archive.trace(sample, s.targets) for sample, s in zip(samples, sequences, strict=True)]
         terms = {
-            "ce": Term(sum(len(sequence.scored) for sequence in sequences), self._settings.ce_weight),
-            "kd": Term(len(samples), self._settings.kd_weight),
+            "ce": Term([len(sequence.scored) for sequence in sequences], self._settings.ce_weight),
+            "kd": Term([1] * len(samples), self._settings.kd_weight),
         }
-        return Step(terms, sum(map(len, sequences)), self._losses(self._model.packs(sequences), traces))
+        return Step(terms, sequences, self._losses(sequences, self._model.packs(sequences), traces))
 
-    def _losses(self, packs: Iterator[Pack], traces: list[Trace]) -> Iterator[dict[str, Tensor]]:
+    def _losses(
+        self, sequences: list[Sequence], packs: Iterator[Pack], traces: list[Trace]
+    ) -> Iterator[dict[str, Tensor]]:
+        if not traces:
+            return
+        by_sample = BySample(self._model, sequences)
         settings, vocabulary = self._settings, self._model.renderer.vocabulary_size
         column = temperatures(settings).index(settings.temperature)
         ids = self._joined([trace.ids for trace in traces]).long()
@@ -43,8 +49,8 @@ class DistillObjective:
         for logits, targets, at in self._model.scored_logits(packs):
             tail = tails[at] if settings.tail == "bucket" else None
             kd = divergence(logits[:, :vocabulary], ids[at], log_probs[at], tail, settings.temperature)
-            ce = cross_entropy(logits if settings.ce_weight else logits.detach(), targets, reduction="sum")
-            yield {"ce": ce, "kd": (kd * shares[at]).sum()}
+            ce = cross_entropy(logits if settings.ce_weight else logits.detach(), targets, reduction="none")
+            yield {"ce": by_sample(ce, at), "kd": by_sample(kd * shares[at], at)}
 
     def _shares(self, trace: Trace) -> NDArray[np.float32]:
         """Each token's part in its sample's mean."""

@@ -62,11 +62,11 @@ class Collector:
     model: Model
     settings: Distill
 
-    def collect(self, samples: list[Sample]) -> Iterator[Trace | Failure]:
-        """One result for each sample, in order."""
-        done = 0
+    def collect(self, samples: list[Sample], first: int = 0) -> Iterator[Trace | Failure]:
+        """One result for each sample from `first` on, in order. Each is what starting at 0 would give."""
+        done = first
         try:
-            for result in self._collect(samples):
+            for result in self._collect(samples, first):
                 yield result
                 done += 1
             return
@@ -79,14 +79,16 @@ class Collector:
                 yield from self.collect([sample])
 
     @torch.no_grad()
-    def _collect(self, samples: list[Sample]) -> Iterator[Trace | Failure]:
+    def _collect(self, samples: list[Sample], first: int) -> Iterator[Trace | Failure]:
         renderer = self.model.renderer
         views = []
         for sample in samples:
             plain = renderer.render(sample.student_view())
             views.append([teacher_sequence(renderer, self.settings, sample, plain), plain][: 1 + sample.has_hints])
-        states = self.model.hidden_states([sequence for pair in views for sequence in pair])
-        for sample, pair in zip(samples, views, strict=True):
+        states = self.model.hidden_states(
+            [sequence for pair in views for sequence in pair], sum(map(len, views[:first]))
+        )
+        for sample, pair in zip(samples[first:], views[first:], strict=True):
             hidden = [next(states) for _ in pair]
             chunks = [self._summarise(*(each[at] for each in hidden)) for at in self.model.chunks(len(hidden[0]))]
             ids, log_probs, tails, weights = (torch.cat(parts).cpu() for parts in zip(*chunks, strict=True))

@@ -1,0 +1,84 @@
+"""A step's losses and speed, over all ranks."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stillhouse.engine.feed import Batch
+from stillhouse.engine.gradients import Sums
+from stillhouse.models.flops import Flops
+from stillhouse.models.hardware import peak_flops, peak_memory
+from stillhouse.models.model import Model
+from stillhouse.ranks.group import Group
+from stillhouse.recipe import schema
+
+
+class Figures:
+    def __init__(self, model: Model, group: Group, sources: list[str], peak_tflops: float | None) -> None:
+        self._model, self._group, self._sources = model, group, sources
+        self._flops = Flops(model)
+        peak = peak_tflops * 1e12 if peak_tflops else peak_flops(model.device, model.dtype)
+        self._peak = float(group.table([peak]).sum())
+        self._stalled = 0.0
+        self._before = self._meters()
+
+    @contextmanager
+    def left_out(self) -> Iterator[None]:
+        """For work that is not training."""
+        start = self._meters()
+        yield
+        self._before += self._meters() - start
+
+    @contextmanager
+    def stall(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._stalled += time.monotonic() - start
+
+    def losses(self, batch: Batch, sums: Sums) -> dict[str, Any]:
+        """Every rank sends the same columns, whichever sources its own samples came from."""
+        terms = batch.step.terms
+        sources = np.array([self._sources.index(sample.origin.source) for sample in batch.samples], dtype=int)
+        values = [each for name, term in terms.items() for each in (sums[name], term.counts)]
+        columns = np.concatenate([np.bincount(sources, each, len(self._sources)) for each in values])
+        table = self._group.table(columns.tolist()).sum(axis=0).reshape(len(terms), 2, -1)
+        weights = np.array([term.weight for term in terms.values()])
+        means = table[:, 0].sum(axis=1) / table[:, 1].sum(axis=1)
+        by_source = {
+            source: float(weights @ (totals / counts))
+            for source, (totals, counts) in zip(self._sources, table.T, strict=True)
+            if counts.all()
+        }
+        overall = dict(zip(terms, means.tolist(), strict=True))
+        return {"loss": float(weights @ means), **overall, "source_loss": by_source}
+
+    def idle_groups(self, batch: Batch) -> list[schema.Group]:
+        live = [stage.group for stage in self._model.features.live]
+        return [] if not live or self._group.any(any(s.slots for s in batch.step.sequences)) else live
+
+    def speed(self, batch: Batch) -> dict[str, Any]:
+        """Since the step before ended, so a checkpoint's stall counts."""
+        sequences, now = batch.step.sequences, self._meters()
+        (seconds, waited, stalled, *tiles), self._before = now - self._before, now
+        flops, memory = self._flops.of(sequences, *map(int, tiles)), peak_memory(self._model.device)
+        table = self._group.table([sum(map(len, sequences)), flops, seconds, waited, stalled, memory])
+        tokens, flops = table[:, :2].sum(axis=0).tolist()
+        seconds, waited, stalled, memory = table[:, 2:].max(axis=0).tolist()
+        return {
+            "tokens": int(tokens),
+            "seconds": round(seconds, 4),
+            "tokens_per_second": round(tokens / seconds, 1),
+            "data_wait_seconds": round(waited, 4),
+            "checkpoint_wait_seconds": round(stalled, 4),
+            "mfu": float(f"{flops / seconds / self._peak:.3g}"),
+            "peak_memory_bytes": int(memory),
+        }
+
+    def _meters(self) -> NDArray[np.float64]:
+        features = self._model.features
+        seconds = [time.monotonic(), self._model.waiting.seconds, self._stalled]
+        return np.array([*seconds, features.tiles_encoded, features.tiles_live])

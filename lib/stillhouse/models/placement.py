@@ -1,0 +1,45 @@
+"""Where a trainable model's weights lie. The engine's ways of spreading a model over ranks extend this."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from stillhouse.models.family import Family, Network
+
+
+class Placement:
+    """All of them on one device."""
+
+    in_lockstep = False
+    """Whether every pass must call the same modules the same number of times on every rank."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __str__(self) -> str:
+        return self.device.type
+
+    def place(self, network: Network, family: Family, dtype: torch.dtype) -> None:
+        """From the host, where the weights are still mapped from their files."""
+        settle(network.parameters(), dtype, self.device)
+        network.to(self.device)
+
+    def run_pass(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+    def bring_to_leader(self, network: Network) -> None:
+        """Make the network whole on rank 0, for the export. It may be of no use on the others afterwards."""
+
+
+def settle(weights: Iterable[nn.Parameter], dtype: torch.dtype, device: torch.device) -> None:
+    """Trainable weights are held in float32, and the others in the precision of the arithmetic."""
+    for weight in weights:
+        weight.data = weight.data.to(device, torch.float32 if weight.requires_grad else dtype)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, which shares its memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
