@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-cluster test-release chaos lint bench bench-scale gpu-check
+.PHONY: install demo images push k8s test test-cluster test-release test-node chaos lint bench bench-scale gpu-check
 
 install: .venv/.installed
 
@@ -18,16 +18,34 @@ install: .venv/.installed
 demo: install
 	$(BIN)/stillhouse demo $(ARGS)
 
-test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not cluster and not release and not chaos' $(ARGS)
+# BUILDER is docker or buildah. BASE is any Debian-like image with Python 3.11 and venv.
+images:
+	images/build.sh
 
-# Needs minio on PATH.
+# Writes the digests to k8s/images.env, for cluster.images.
+push:
+	images/push.sh
+
+k8s: install
+	$(BIN)/stillhouse manifests k8s/recipe.yaml --driver $(ARGS) > k8s/driver.new && mv k8s/driver.new k8s/driver.yaml
+	for job in collect train evaluate; do \
+		$(BIN)/stillhouse manifests k8s/recipe.yaml --job $$job $(ARGS) > k8s/jobs/$$job.yaml || rm k8s/jobs/$$job.yaml; \
+	done
+
+test: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not cluster and not release and not chaos and not node' $(ARGS)
+
+# Needs minio, etcd, kube-apiserver, kubectl, Prometheus, its Pushgateway and actionlint on PATH.
 test-cluster: install
 	$(BIN)/pytest -q -m cluster $(ARGS)
 
 # Needs chromium on PATH, and downloads SmolVLM-256M and -500M.
 test-release: install
 	$(BIN)/pytest -q -m release $(ARGS)
+
+# Needs root, 40 GB of disk and the programs that docs/architecture.md lists.
+test-node: install
+	$(BIN)/python -m tests.node $(ARGS)
 
 # Needs minio on PATH. SEED chooses the moments, the victims and the faults.
 KILLS ?= 36

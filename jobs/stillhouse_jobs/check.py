@@ -21,7 +21,7 @@ def check(run: Run) -> None:
     probe.write(b"")
     probe.delete()
     say(f"Store: {run.store} can be written.")
-    models = {"Model": run.student} | ({"Teacher": run.teacher} if run.distill else {})
+    models = {"Model": run.origin} | ({"Teacher": run.teacher} if run.distill else {})
     for title, model in models.items():
         revision = f" at {model.files.revision}" if model.files.revision else ""
         say(f"{title}: {model.files.path}{revision}, for up to {model.renderer.context_length:,} tokens.")
@@ -33,9 +33,9 @@ def check(run: Run) -> None:
     say(f"Plan: {steps:,} steps, {plan.steps_per_epoch:,} to an epoch.")
 
     sample = next(run.train_data.read())[1][0]
-    sequence = run.student.renderer.render(sample.student_view())
+    sequence = run.origin.renderer.render(sample.student_view())
     say(f"\n{sample.origin}. Supervised tokens are between ⟦ and ⟧.")
-    _show("The student sees", run.student.renderer, sequence)
+    _show("The student sees", run.origin.renderer, sequence)
     if run.distill and sample.has_hints:
         teacher = run.teacher.renderer
         _show("The teacher sees", teacher, teacher_sequence(teacher, run.distill, sample, sequence))

@@ -2,16 +2,19 @@
 
 import signal
 import sys
+import traceback
 import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stillhouse.errors import InterruptionError, StillhouseError
+from stillhouse.cluster import Api
+from stillhouse.errors import InputError, InterruptionError, StillhouseError
 from stillhouse.recipe import load_recipe
-from stillhouse.telemetry import log, show_error
-from stillhouse_jobs.startup import open_run, start
+from stillhouse.recipe.cluster import Job
+from stillhouse.telemetry import log, logs_json, show_error
+from stillhouse_jobs.startup import load_libraries, open_run, start
 
 app = typer.Typer(
     help="Post-train multimodal models: collect teacher traces, train, evaluate.",
@@ -25,6 +28,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, such as train.lr=1e-4. Repeatable."),
 ]
+ApiOption = Annotated[Api, typer.Option(help="Kubeflow's PyTorchJob or TrainJob, or an Indexed Job.")]
 Processes = Annotated[
     str | None,
     typer.Option("--nproc", metavar="N", help="Processes on this node, or gpu for one on each GPU. By default 1."),
@@ -56,13 +60,13 @@ def check(recipe: RecipePath, overrides: Overrides = None) -> None:
 @app.command()
 def collect(recipe: RecipePath, overrides: Overrides = None, nproc: Processes = None) -> None:
     """Store the teacher's traces of the training rows."""
-    start("collect.collect", load_recipe(recipe, overrides or ()), nproc)
+    start("collect", load_recipe(recipe, overrides or ()), nproc)
 
 
 @app.command()
 def train(recipe: RecipePath, overrides: Overrides = None, nproc: Processes = None) -> None:
     """Train and export the model, continuing from the newest checkpoint."""
-    start("train.train", load_recipe(recipe, overrides or ()), nproc)
+    start("train", load_recipe(recipe, overrides or ()), nproc)
 
 
 @app.command()
@@ -74,13 +78,13 @@ def evaluate(
 ) -> None:
     """Score the base model, the trained one and the teacher, and write the report."""
     given = str(Path(model).resolve()) if model and Path(model).is_dir() else model
-    start("evaluate.evaluate", load_recipe(recipe, overrides or ()), nproc, given)
+    start("evaluate", load_recipe(recipe, overrides or ()), nproc, given)
 
 
 @app.command()
 def run(recipe: RecipePath, overrides: Overrides = None, nproc: Processes = None) -> None:
     """Run every job that the recipe needs, in order."""
-    start("pipeline.run_all", load_recipe(recipe, overrides or ()), nproc)
+    start("run", load_recipe(recipe, overrides or ()), nproc)
 
 
 @app.command()
@@ -97,6 +101,79 @@ def status(recipe: RecipePath, overrides: Overrides = None) -> None:
         status(settings, RunFolder(locate(settings.store), settings.name))
 
 
+@app.command()
+def manifests(
+    recipe: RecipePath,
+    job: Annotated[Job | None, typer.Option(help="By default, every job that the recipe needs.")] = None,
+    api: ApiOption = "pytorchjob",
+    driver: Annotated[bool, typer.Option("--driver", help="Instead, a Job that runs them in order.")] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Print the Kubernetes objects that run the jobs."""
+    from stillhouse_jobs.manifests import manifests
+
+    manifests(load_recipe(recipe, overrides or ()), job, api, driver)
+
+
+@app.command()
+def submit(
+    recipe: RecipePath,
+    api: ApiOption = "pytorchjob",
+    delete: Annotated[bool, typer.Option("--delete", help="Remove the run's cluster objects, not its data.")] = False,
+    summary: Annotated[Path | None, typer.Option(help="Append the report to this file, as Markdown.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Run the jobs in order on a cluster, and follow them."""
+    from stillhouse_jobs.submit import remove, submit
+
+    settings = load_recipe(recipe, overrides or ())
+    remove(settings) if delete else submit(settings, api, summary)
+
+
+@app.command()
+def upload(
+    path: Annotated[Path, typer.Argument(help="A file, or a folder of data or of a model.", show_default=False)],
+    uri: Annotated[str, typer.Argument(help="What it becomes: s3://bucket/key.", show_default=False)],
+) -> None:
+    """Copy local data or a model into the object store."""
+    from stillhouse.store import locate
+    from stillhouse.store.copying import copy_in
+
+    if not uri.startswith("s3://"):
+        raise InputError("URI is an address such as s3://bucket/data/charts.")
+    sizes = copy_in(path, target := locate(uri), into=uri.endswith("/") or uri.count("/") == 2)
+    log(f"Uploaded {len(sizes):,} files, {sum(sizes) / 1e6:,.1f} MB, to {target}.")
+
+
+@app.command()
+def rollback(
+    recipe: RecipePath,
+    to: Annotated[str | None, typer.Option(metavar="RUN", help="By default, the one that was replaced.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Point evaluate.promote_to at a model that was promoted before."""
+    from stillhouse_jobs.rollback import rollback
+
+    rollback(load_recipe(recipe, overrides or ()), to)
+
+
+@app.command()
+def predict(
+    model: Annotated[str, typer.Argument(help="A recipe, STORE/models/NAME, STORE/runs/NAME or any model.")],
+    question: Annotated[str, typer.Option("--question", "-q", show_default=False)],
+    image: Annotated[list[str] | None, typer.Option("--image", "-i", help="A path or s3://. Repeatable.")] = None,
+    system: str | None = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 1024,
+    overrides: Overrides = None,
+) -> None:
+    """Answer a question with the promoted model, or a run's."""
+    named = load_recipe(Path(model), overrides or ()) if model.endswith((".yaml", ".yml")) else model
+    load_libraries()
+    from stillhouse_jobs.predict import predict
+
+    predict(named, question, image or [], system, max_new_tokens)
+
+
 def _terminate(number: int, _: object) -> None:
     signal.signal(number, signal.SIG_IGN)  # Launchers repeat theirs.
     raise InterruptionError("Stopped by SIGTERM. Run again to continue.", 128 + number)
@@ -111,3 +188,8 @@ def main() -> None:
     except StillhouseError as error:
         show_error(error)
         sys.exit(error.exit_code)
+    except Exception:
+        if not logs_json():
+            raise
+        show_error(traceback.format_exc())
+        sys.exit(1)

@@ -23,7 +23,7 @@ def collect(run: Run) -> None:
         log(f"Nothing to collect: objective.kind {run.recipe.objective.kind} has no teacher.")
         return
     data, archive, team = run.usable(run.train_data), run.archive, run.team
-    if run.teacher is run.student and not any(block.hinted for block in data.blocks):
+    if run.teacher is run.origin and not any(block.hinted for block in data.blocks):
         warn("No row has teacher_images or teacher_text, so the teacher is only the student before training.")
 
     blocks = {block.digest for block in data.blocks}

@@ -1,85 +1,63 @@
-"""The evaluate job: the base model, the trained one and the teacher on held-out rows; the report; the gate."""
+"""The evaluate job: the base, trained, teacher and promoted models on held-out rows; the report; the gate."""
 
 from functools import partial
-from pathlib import PurePosixPath
 
-from stillhouse.data.sample import Sample
-from stillhouse.digests import digest
-from stillhouse.errors import InputError
 from stillhouse.evaluation import gate
-from stillhouse.evaluation.examine import Candidate, examine
+from stillhouse.evaluation.examine import examine
+from stillhouse.evaluation.metrics import export_scores
 from stillhouse.evaluation.report import build_report
-from stillhouse.evaluation.results import Results
-from stillhouse.models.files import find_model
 from stillhouse.models.hardware import out_of_memory_advice
-from stillhouse.models.loading import Pretrained
+from stillhouse.runs.examination import Examination
 from stillhouse.runs.run import Run
 from stillhouse.runs.sharing import own_blocks, pending_blocks
 from stillhouse.store import read_document, write_document
-from stillhouse.telemetry import log
+from stillhouse.telemetry import log, metrics
 from stillhouse_jobs.status import show_report
 
 
 def evaluate(run: Run, given: str | None = None) -> None:
     """With `given`, score that model alone, beside the run's own report."""
-    recipe, folder, settings = run.recipe, run.folder, run.recipe.evaluate
-    if not recipe.data.eval:
-        raise InputError("data.eval names no rows, so there is nothing to evaluate on. Add a source to it.")
-    if given:
-        model = Pretrained(find_model(given, None, "--model"), recipe.model.processor)
-        models, data = {"model": model}, run.scan("data.eval", recipe.data.eval, model, with_teacher=False)
-        place = folder.place / f"scored/{PurePosixPath(given).name}-{run.weights(model)[:8]}"
-    else:
-        models, data, place = _models_of(run), run.eval_data, folder.place
-    run.usable(data)
-
-    candidates = {role: _candidate(run, role, models) for role in models}
-    results = {role: candidate.results for role, candidate in candidates.items()}
-    inputs = digest([str(stored.place) for stored in results.values()], data.digest, data.files, settings.model_dump())
-    report = read_document(place / "report.json")
-    if run.team.decide(lambda: report is not None and report["inputs"] == inputs):
+    examination = Examination(run, given)
+    run.usable(examination.data)
+    if run.team.decide(lambda: examination.standing_report() is not None):
         log("Nothing to evaluate: the report is up to date.")
     else:
-        pending = pending_blocks(run.team, data, lambda _: set.intersection(*(r.done for r in results.values())))
-        blocks = own_blocks(run.team, data, pending)
-        with out_of_memory_advice("Lower evaluate.batch_size or train.micro_batch_tokens."):
-            examine(candidates.pop("teacher", None), list(candidates.values()), data, blocks, settings)
-        run.team.meet()
-        report = None
-    if not run.team.leads:
-        return
+        while not _score_and_conclude(run, examination):
+            log("Another model was promoted meanwhile, so this one is compared with that.")
+            examination = Examination(run, given)
 
-    if not report:
-        heading = {"name": folder.name, "objective": recipe.objective.kind, "precision": run.precision}
-        paths = {role: model.files.path for role, model in models.items()}
-        report = build_report(place, {**heading, "models": paths, "inputs": inputs}, results, data, settings)
-        if settings.promote_to and not given and (not report["gate"] or report["gate"]["passed"]):
-            gate.promote(run.store, settings.promote_to, folder.model, report)
-            log(f"Promoted to {settings.promote_to}.")
-        write_document(place / "report.json", report)
-
-    show_report(report, place)
-    gate.enforce(report["gate"])
+    if run.team.leads and (report := read_document(examination.place / "report.json")):
+        export_scores(report["metrics"])
+        metrics.put("gate_passed", gate.has_passed(report))
+        show_report(report, examination.place)
+        gate.enforce(report)
 
 
-def _models_of(run: Run) -> dict[str, Pretrained]:
-    if not run.is_trained:
-        raise InputError(
-            f"{run.folder.model} holds no trained model. Run `stillhouse train` first, "
-            "or score another model with --model."
-        )
-    run.require_unchanged(data=False)
-    trained = Pretrained(find_model(str(run.folder.model), None, "The trained model"), {})
-    return {"base": run.student, "trained": trained} | ({"teacher": run.teacher} if run.distill else {})
+def _score_and_conclude(run: Run, examination: Examination) -> bool:
+    examination.add_rival()
+    students, data = dict(examination.candidates), examination.data
+    done = set.intersection(*(candidate.results.done for candidate in students.values()))
+    blocks = own_blocks(run.team, data, pending_blocks(run.team, data, lambda _: done))
+    with out_of_memory_advice("Lower evaluate.batch_size or train.micro_batch_tokens."):
+        examine(students.pop("teacher", None), list(students.values()), data, blocks, run.recipe.evaluate)
+    run.team.meet()
+    return run.team.decide(partial(_conclude, run, examination))
 
 
-def _candidate(run: Run, role: str, models: dict[str, Pretrained]) -> Candidate:
-    settings, view, wording = run.recipe.evaluate, Sample.student_view, None
-    if run.distill and "teacher" in models:
-        wording = (run.distill.intro, run.distill.transition)
-        if role == "teacher":
-            view = partial(Sample.teacher_view, intro=wording[0], transition=wording[1])
-    involved = [(run.weights(models[r]), models[r].renderer.fingerprint) for r in (role, "teacher") if r in models]
-    name = digest(role, involved, wording, run.precision, settings.max_new_tokens, settings.min_new_tokens)
-    load = partial(models[role].load, run.precision, run.cache, run.recipe.train.micro_batch_tokens)
-    return Candidate(role, load, view, Results(run.folder.results / name))
+def _conclude(run: Run, examination: Examination) -> bool:
+    """False if the pointer moved after the comparison began. report.json goes last: with it, the job is done."""
+    name, rival, promotions = run.folder.name, examination.rival, examination.promotions
+    heading = {"name": name, "objective": run.recipe.objective.kind, "precision": run.precision}
+    paths = {role: model.files.path for role, model in examination.models.items()}
+    results = {role: candidate.results for role, candidate in examination.candidates.items()}
+    facts = {"models": paths, "rival": rival and rival["run"], "inputs": examination.inputs}
+    report = build_report(examination.place, {**heading, **facts}, results, examination.data, run.recipe.evaluate)
+    if promotions and promotions.has_promoted(name, examination.weights):
+        log(f"This model was promoted to {promotions.name} before, so the pointer stays where it is.")
+    elif promotions and gate.has_passed(report):
+        model = run.folder.model.below(run.store)
+        if not promotions.promote(name, model, examination.weights, report["metrics"]["trained"]):
+            return False
+        log(f"Promoted to {promotions.name}.")
+    write_document(examination.place / "report.json", report)
+    return True

@@ -3,43 +3,59 @@
 import gc
 import pkgutil
 import sys
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from stillhouse.ranks.environment import is_one_of_several, needs_launcher
+from stillhouse.ranks.environment import is_one_of_several, is_restarted_for_us, needs_launcher
 from stillhouse.recipe import Recipe
+from stillhouse.telemetry.exporter import exporting
 
 if TYPE_CHECKING:
     from stillhouse.ranks.team import Team
     from stillhouse.runs.run import Run
 
+_FUNCTIONS = {"run": "pipeline.run_all"}
+
 
 def start(job: str, recipe: Recipe, nproc: str | None, *arguments: object) -> None:
-    """`job` names a function in this package, which takes a `Run` and the arguments."""
+    """The job's function takes a `Run` and the arguments."""
 
     def work(team: "Team | None" = None) -> None:
         run = open_run(recipe, team)
-        pkgutil.resolve_name(f"{__package__}.{job}")(run, *arguments)
+        from stillhouse.runs.restarts import counting_restarts
 
-    if needs_launcher(nproc):
-        from stillhouse.ranks.launch import launch
+        with counting_restarts(run, job) if is_restarted_for_us() else nullcontext():
+            pkgutil.resolve_name(f"{__package__}.{_FUNCTIONS.get(job, f'{job}.{job}')}")(run, *arguments)
 
-        sys.exit(launch(__package__, sys.argv[1:], nproc, recipe.cluster.grace_seconds))
-    elif is_one_of_several():
-        from stillhouse.ranks.member import work_in_team
+    launching = needs_launcher(nproc)
+    with exporting(recipe.name, job, for_ranks=launching):
+        if launching:
+            from stillhouse.ranks.launch import launch
 
-        work_in_team(work, recipe.cluster.peer_timeout_seconds)
-    else:
-        work()
+            sys.exit(launch(__package__, sys.argv[1:], nproc, recipe.cluster.grace_seconds))
+        elif is_one_of_several():
+            from stillhouse.ranks.member import work_in_team
+
+            work_in_team(work, recipe.cluster.peer_timeout_seconds)
+        else:
+            work()
 
 
-def open_run(recipe: Recipe, team: "Team | None" = None) -> "Run":
+def load_libraries() -> None:
+    """Import torch and transformers, and set them up for a process that is ours alone."""
     gc.disable()  # What the imports make lives for good, so searching it for garbage only slows the start.
+    import stillhouse.runs.run  # noqa: F401
     from stillhouse.models.hardware import tune_process
     from stillhouse.models.loading import quieten_libraries
-    from stillhouse.runs.run import Run
 
     gc.freeze()
     gc.enable()
     quieten_libraries()
     tune_process()
+
+
+def open_run(recipe: Recipe, team: "Team | None" = None) -> "Run":
+    load_libraries()
+    from stillhouse.runs.run import Run
+
     return Run(recipe, team)

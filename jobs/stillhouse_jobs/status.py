@@ -9,14 +9,17 @@ from rich.table import Table
 from stillhouse.data.files import find_files
 from stillhouse.engine.commits import committed_steps
 from stillhouse.errors import InputError
-from stillhouse.evaluation.gate import describe
+from stillhouse.evaluation.gate import verdicts
+from stillhouse.evaluation.promotion import Promotions
 from stillhouse.evaluation.table import metric_rows
 from stillhouse.recipe import Recipe
 from stillhouse.runs.folder import RunFolder
 from stillhouse.runs.record import Record
-from stillhouse.store import StorePath, read_document
+from stillhouse.store import StorePath, locate, read_document
 from stillhouse.telemetry import printable
-from stillhouse_jobs.output import console, say
+from stillhouse_jobs.output import say, show
+
+_EVENTS_SHOWN = 10
 
 
 def status(recipe: Recipe, folder: RunFolder) -> None:
@@ -46,8 +49,12 @@ def status(recipe: Recipe, folder: RunFolder) -> None:
             say(f"Unusable rows in {key}: {len(listing.read().splitlines()):,}, listed in {listing}")
     if report:
         show_report(report, folder.place)
-        if report["gate"] and not report["gate"]["passed"]:
-            say(describe(report["gate"]))
+        for text in (text for passed, text in verdicts(report) if not passed):
+            say(text)
+    if (name := recipe.evaluate.promote_to) and (history := Promotions(locate(recipe.store), name).history):
+        say(f"Promoted to {name}: {history[-1]['run']}")
+        for event in history[-_EVENTS_SHOWN:]:
+            say(f"  {event.get('time', ''):25} {event['action']:8} {event['run']}")
 
 
 def _training_files_differ(recipe: Recipe, record: Record) -> bool:
@@ -85,7 +92,7 @@ def show_report(report: dict[str, Any], place: StorePath) -> None:
             table.add_column(role, justify="right")
         for row in metric_rows(metrics):
             table.add_row(*row)
-        console.print(table)
-    if report["gate"] and report["gate"]["passed"]:
-        say(describe(report["gate"]))
+        show(table)
+    for text in (text for passed, text in verdicts(report) if passed):
+        say(text)
     say(f"Report: {place / 'report.html'}")

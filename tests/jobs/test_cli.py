@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from stillhouse.store import locate, s3_client
+from tests.support.recipes import REMOTE
 from tests.support.rows import plain_rows
 
 
@@ -86,12 +87,12 @@ def test_a_real_process_exits_with_2_and_no_traceback(project):
     assert len(result.stderr.splitlines()) == 1
 
 
-def test_help_and_status_do_not_import_torch(project):
+def test_help_status_and_manifests_do_not_import_torch(project):
     project("run")
-    for arguments in (["--help"], project.arguments("status")):
+    for arguments in (["--help"], project.arguments("status"), project.arguments("manifests", *REMOTE)):
         launch = [sys.executable, "-X", "importtime", "-m", "stillhouse_jobs", *arguments]
         imports = subprocess.run(launch, capture_output=True, text=True, check=True).stderr
-        assert not {"torch", "boto3"} & {line.split()[-1] for line in imports.splitlines()}
+        assert not {"torch", "boto3", "kubernetes"} & {line.split()[-1] for line in imports.splitlines()}
 
 
 def test_the_demo_draws_its_data_and_runs(tiny, tmp_path):

@@ -2,10 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
 
 from stillhouse.errors import InputError
-from stillhouse.recipe import load_recipe, schema
+from stillhouse.recipe import load_recipe
+from stillhouse.recipe.section import Section
 
 ROOT = Path(__file__).parents[2]
 MINIMAL = "name: a\nstore: out\nmodel: {path: org/model}\ndata: {train: [{path: rows.jsonl}]}\nobjective: {kind: sft}\n"
@@ -89,5 +89,6 @@ def test_every_shipped_and_documented_recipe_loads(tmp_path):
 
 def test_the_manual_lists_every_key():
     page = (ROOT / "docs/recipe.md").read_text()
-    sections = [value for value in vars(schema).values() if isinstance(value, type) and issubclass(value, BaseModel)]
+    sections, page = Section.__subclasses__(), page + (ROOT / "docs/kubernetes.md").read_text()
+    sections += [each for section in sections for each in section.__subclasses__()]
     assert [key for section in sections for key in section.model_fields if not re.search(rf"[`.]{key}[`.]", page)] == []

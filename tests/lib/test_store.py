@@ -159,6 +159,16 @@ def test_of_racing_conditional_writers_one_wins(store):
     assert len(list(store.list())) == 5
 
 
+def test_of_racing_replacements_one_wins(store):
+    for turn in range(5):
+        (store / "key").write(b"old %d" % turn)
+        with ThreadPoolExecutor(8) as pool:
+            won = list(pool.map((store / "key").swap, [b"old %d" % turn] * 8, [bytes([writer]) for writer in range(8)]))
+        assert won.count(True) == 1
+        assert (store / "key").read() == bytes([won.index(True)])
+    assert [entry.path.name for entry in store.list()] == ["key"]
+
+
 def test_a_conditional_write_works_on_a_file_system_without_hard_links(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", Mock(side_effect=PermissionError))
     path = locate(str(tmp_path / "key"))

@@ -52,16 +52,16 @@ class Project:
         return [*command.split(), str(self.recipe), *(part for setting in settings for part in ("--set", setting))]
 
     def __call__(self, command, *settings, expect=0):
+        return self.command(self.arguments(command, *settings), expect)
+
+    def command(self, arguments, expect=0):
         """Run a command in this process. An exception that would print a traceback fails the test."""
         self._capsys.readouterr()
-        with (
-            patch.object(sys, "argv", ["stillhouse", *self.arguments(command, *settings)]),
-            pytest.raises(SystemExit) as end,
-        ):
+        with patch.object(sys, "argv", ["stillhouse", *arguments]), pytest.raises(SystemExit) as end:
             main()
-        captured = self._capsys.readouterr()
-        assert (end.value.code or 0) == expect, captured.err + captured.out
-        return captured.err + captured.out
+        self.answer, messages = self._capsys.readouterr()
+        assert (end.value.code or 0) == expect, messages + self.answer
+        return messages + self.answer
 
     def ranks(self, count, command, *settings, expect=0, seconds=90, **options):
         """Run a command as that many processes. All must exit with the same code."""

@@ -37,12 +37,32 @@ class DataFile:
 
 def find_files(source: Source, key: str, hints: bool) -> list[DataFile]:
     entries = sorted(_matches(source.path), key=lambda entry: str(entry.path))
+    if source.files:
+        found = {name_in(source, entry): entry for entry in entries}
+        for name in set(source.files) - found.keys():
+            raise InputError(f"{key}.files: {source.path} does not take in {name}. It may have been removed.")
+        entries = [found[name] for name in sorted(set(source.files))]
     if not entries:
         raise InputError(
             f"{key}.path: found no {' or '.join(TABLES)} file at {source.path}. "
             "Fix the path; a relative one starts at the recipe's folder."
         )
     return [DataFile(entry, TABLES[_suffix(entry)](entry.path), source, key, hints) for entry in entries]
+
+
+def fixed_part(pattern: str) -> str:
+    """The file or folder in which all of a glob's matches lie."""
+    return _split(pattern)[0]
+
+
+def name_in(source: Source, entry: Entry) -> str:
+    """As `Source.files` lists it."""
+    return entry.path.below(locate(fixed_part(source.path))) or entry.path.name
+
+
+def _split(pattern: str) -> tuple[str, str]:
+    fixed, *wild = re.split(r"/(?=[^/]*[*?])", pattern, maxsplit=1)
+    return fixed or "/", wild[0] if wild else "**"
 
 
 def refuse_swept_in(train: Sequence[Source], held_out: Sequence[Source]) -> None:
@@ -70,10 +90,10 @@ def _matches(pattern: str) -> Iterator[Entry]:
             raise InputError(f"{pattern}: the name of a data file ends in one of {', '.join(TABLES)}.")
         yield entry
         return
-    fixed, *wild = re.split(r"/(?=[^/]*[*?])", pattern, maxsplit=1)
-    pieces = re.split(r"(\*\*/|\*\*|\*|\?)", wild[0] if wild else "**")
+    fixed, wild = _split(pattern)
+    pieces = re.split(r"(\*\*/|\*\*|\*|\?)", wild)
     wanted = re.compile("".join(_WILDCARDS.get(piece, re.escape(piece)) for piece in pieces) + "(?:/.*)?")
-    folder = locate(fixed or "/")
+    folder = locate(fixed)
     for entry in folder.list():
         relative = entry.path.below(folder)
         if not wanted.fullmatch(relative) or "/." in f"/{relative}":

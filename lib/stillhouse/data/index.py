@@ -85,7 +85,7 @@ def index_file(
     file: DataFile, limit: int | None, inspector: Inspector, shelf: Shelf, advance: Callable[[int], None]
 ) -> FileIndex:
     """The index from `shelf` if neither the file nor its pictures have changed, and a new one otherwise."""
-    settings = file.source.model_dump(exclude={"path", "name", "limit"})
+    settings = file.source.model_dump(exclude={"path", "files", "name", "limit"})
     identity = (str(file.entry.path), file.entry.size, file.entry.version)
     name = digest(_VERSIONS, identity, settings, limit, file.hints, inspector.key)
     place = shelf.place / f"{name}.json"

@@ -15,6 +15,11 @@ from stillhouse.models.hardware import peak_flops, peak_memory
 from stillhouse.models.model import Model
 from stillhouse.ranks.group import Group
 from stillhouse.recipe import schema
+from stillhouse.telemetry import metrics
+
+_GAUGES = {"grad_norm": "gradient_norm", "lr": "learning_rate", "seconds": "step_seconds", "mfu": "mfu_ratio"}
+_GAUGES |= {name: name for name in ("step", "tokens_per_second", "peak_memory_bytes")}
+_WAITS = ("data_wait_seconds", "checkpoint_wait_seconds")
 
 
 class Figures:
@@ -53,8 +58,10 @@ class Figures:
             for source, (totals, counts) in zip(self._sources, table.T, strict=True)
             if counts.all()
         }
-        overall = dict(zip(terms, means.tolist(), strict=True))
-        return {"loss": float(weights @ means), **overall, "source_loss": by_source}
+        loss, overall = float(weights @ means), dict(zip(terms, means.tolist(), strict=True))
+        for term, value in {"total": loss, **overall}.items():  # Here, so that a loss that ends the job is seen.
+            metrics.put("loss", value, term=term)
+        return {"loss": loss, **overall, "source_loss": by_source}
 
     def idle_groups(self, batch: Batch) -> list[schema.Group]:
         live = [stage.group for stage in self._model.features.live]
@@ -82,3 +89,14 @@ class Figures:
         features = self._model.features
         seconds = [time.monotonic(), self._model.waiting.seconds, self._stalled]
         return np.array([*seconds, features.tiles_encoded, features.tiles_live])
+
+
+def export_line(line: dict[str, Any]) -> None:
+    """A line of metrics.jsonl, for Prometheus."""
+    for field, gauge in (_GAUGES | {name: name for name in _WAITS}).items():
+        metrics.put(gauge, line[field])
+    for source, loss in line["source_loss"].items():
+        metrics.put("source_loss", loss, source=source)
+    for group, norm in line["param_norm"].items():
+        metrics.put("parameter_norm", norm, group=group)
+    metrics.note_productive(-sum(line[name] for name in _WAITS))

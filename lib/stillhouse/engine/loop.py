@@ -12,7 +12,7 @@ from stillhouse.data.plan import Plan
 from stillhouse.digests import digest
 from stillhouse.engine.checkpoints import Checkpoints
 from stillhouse.engine.feed import Batch, Feed
-from stillhouse.engine.figures import Figures
+from stillhouse.engine.figures import Figures, export_line
 from stillhouse.engine.gradients import Gradients
 from stillhouse.engine.journal import Journal
 from stillhouse.engine.objective import Objective
@@ -65,6 +65,7 @@ class Training:
                     self._journal.append(self._step(done + 1, batch))
                     done += 1
                     advance(1, f"loss {self._journal.last['loss']:.3f}")
+                    export_line(self._journal.last)
                     self._validate(done, validate)
                     if done < self.steps:
                         with self._figures.stall():

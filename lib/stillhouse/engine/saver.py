@@ -14,7 +14,7 @@ from stillhouse.engine.snapshot import Snapshot
 from stillhouse.ranks.group import Group
 from stillhouse.ranks.team import Team
 from stillhouse.recipe.schema import Train
-from stillhouse.telemetry import log, warn
+from stillhouse.telemetry import log, metrics, warn
 
 _SECONDS_BETWEEN_REPORTS = 30
 _SECONDS_FOR_THE_LAST_UPLOAD = 0.3
@@ -69,6 +69,7 @@ class Saver:
         """Returns the number of steps that are done."""
         self._saved = step = self._checkpoints.restore(self._state, self._journal)
         self._cadence.restart(step)
+        metrics.put("checkpoint_timestamp_seconds", time.time())
         if step:
             log(f"Continuing after step {step}.")
         self._publish(step, self._journal.snapshot())
@@ -111,18 +112,19 @@ class Saver:
         self._saved, self._reported = step, time.monotonic()
         self._in_flight = self._thread.submit(self._write, step, share, self._journal.snapshot())
 
-    def _write(self, step: int, share: dict[str, Tensor], metrics: Callable[[Path], None]) -> None:
+    def _write(self, step: int, share: dict[str, Tensor], lines: Callable[[Path], None]) -> None:
         start = time.monotonic()
-        overtaken = not self._checkpoints.write(step, share, metrics)
+        overtaken = not self._checkpoints.write(step, share, lines)
         if overtaken and not self._overtaken:
             warn(f"Another launch of this run reached step {step} first. Both end with the same model; one is enough.")
         self._overtaken = overtaken
         if not overtaken:
-            self._publish(step, metrics)
+            self._publish(step, lines)
+            metrics.put("checkpoint_timestamp_seconds", time.time())
             log(f"The checkpoint of step {step} took {time.monotonic() - start:.2f} s to store.")
 
-    def _publish(self, step: int, metrics: Callable[[Path], None]) -> None:
+    def _publish(self, step: int, lines: Callable[[Path], None]) -> None:
         if self._team.leads and not self._checkpoints.is_overtaken(step):
             with tempfile.TemporaryDirectory() as scratch:
-                metrics(file := Path(scratch, "metrics.jsonl"))
+                lines(file := Path(scratch, "metrics.jsonl"))
                 self._report(step, file)

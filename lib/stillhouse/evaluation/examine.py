@@ -35,6 +35,8 @@ class Candidate:
     load: Callable[[], Model]
     view: Callable[[Sample], Sample]
     results: Results
+    follows_teacher: bool = True
+    """Whether its divergence from the teacher is measured."""
 
 
 class _TeacherOutputs:
@@ -64,9 +66,13 @@ def examine(
     teacher: Candidate | None, students: list[Candidate], data: Dataset, blocks: set[str], settings: Evaluate
 ) -> None:
     """Store every result that these blocks still lack."""
-    outputs = _examine_one(teacher, data, blocks, settings, None, is_teacher=True) if teacher else None
+    outputs = None
+    if teacher:
+        finished = blocks.intersection(*(c.results.done for c in (teacher, *students) if c.follows_teacher))
+        outputs = _examine_one(teacher, data, blocks - finished, settings, None, is_teacher=True)
     for student in students:
-        _examine_one(student, data, blocks - student.results.done, settings, outputs, is_teacher=False)
+        reference = outputs if student.follows_teacher else None
+        _examine_one(student, data, blocks - student.results.done, settings, reference, is_teacher=False)
 
 
 def results_of(model: Model, samples: list[Sample], settings: Evaluate) -> list[Result]:

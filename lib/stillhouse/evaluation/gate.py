@@ -1,11 +1,12 @@
-"""The threshold that a model must meet, and the pointer to the model that last met it."""
+"""What a model must meet: a threshold, and a comparison with the promoted model."""
 
 from typing import Any
 
 from stillhouse.errors import GateError
 from stillhouse.evaluation.metrics import Metrics
-from stillhouse.recipe.schema import Gate
-from stillhouse.store import StorePath, write_document
+from stillhouse.recipe.schema import Evaluate, Gate
+
+Report = dict[str, Any]
 
 
 def judge(gate: Gate, metrics: Metrics) -> dict[str, Any]:
@@ -15,18 +16,35 @@ def judge(gate: Gate, metrics: Metrics) -> dict[str, Any]:
     return {**gate.model_dump(exclude_none=True), "value": value, "passed": passed}
 
 
-def describe(verdict: dict[str, Any]) -> str:
-    value = "undefined" if verdict["value"] is None else f"{verdict['value']:.4g}"
-    bounds = [f"{words} {verdict[key]:g}" for key, words in (("min", "at least"), ("max", "at most")) if key in verdict]
-    outcome = "passed" if verdict["passed"] else "failed"
-    return f"The gate {outcome}: {verdict['metric']} is {value} and must be {' and '.join(bounds)}."
+def judge_against(rival: str, differences: dict[str, dict[str, Any]], settings: Evaluate) -> dict[str, Any]:
+    """By the gate's metric. Loss stands in for a divergence, because the rival may have had another teacher."""
+    metric = settings.gate.metric if settings.gate else "accuracy"
+    metric = metric if metric in differences else "loss"
+    low, high = differences[metric]["interval"]
+    better, worse = (high < 0, low > 0) if metric == "loss" else (low > 0, high < 0)
+    passed = {"not_worse": not worse, "better": better, "always": True}[settings.promote_if]
+    outcome = "better" if better else "worse" if worse else "not clearly better or worse"
+    return {"run": rival, "metric": metric, "outcome": outcome, "passed": passed, "differences": differences}
 
 
-def enforce(verdict: dict[str, Any] | None) -> None:
-    if verdict and not verdict["passed"]:
-        raise GateError(describe(verdict))
+def has_passed(report: Report) -> bool:
+    return all(passed for passed, _ in verdicts(report))
 
 
-def promote(store: StorePath, name: str, model: StorePath, report: dict[str, Any]) -> None:
-    pointer = {"run": report["name"], "model": model.below(store), "metrics": report["metrics"]["trained"]}
-    write_document(store / f"models/{name}/current.json", pointer)
+def verdicts(report: Report) -> list[tuple[bool, str]]:
+    found = []
+    if gate := report["gate"]:
+        value = "undefined" if gate["value"] is None else f"{gate['value']:.4g}"
+        bounds = [f"{words} {gate[key]:g}" for key, words in (("min", "at least"), ("max", "at most")) if key in gate]
+        found.append((gate["passed"], f"{gate['metric']} is {value} and must be {' and '.join(bounds)}"))
+    if against := report.get("comparison"):
+        gap = against["differences"][against["metric"]]
+        figures = "{:+.4g} (95% interval {:+.4g} to {:+.4g})".format(gap["difference"], *gap["interval"])
+        text = f"against the promoted {against['run']}, {against['metric']} differs by {figures}: {against['outcome']}"
+        found.append((against["passed"], text))
+    return [(passed, f"The gate {'passed' if passed else 'failed'}: {text}.") for passed, text in found]
+
+
+def enforce(report: Report) -> None:
+    if failures := [text for passed, text in verdicts(report) if not passed]:
+        raise GateError(" ".join(failures))

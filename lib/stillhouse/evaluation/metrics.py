@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stillhouse.evaluation.results import Result
+from stillhouse.telemetry.metrics import put
 
 Metrics = dict[str, Any]
 
@@ -64,3 +65,10 @@ def compare(tallies: dict[str, Tally]) -> dict[str, Metrics]:
             before = metrics["base"][gap]
             metrics["trained"][f"{gap}_closed"] = 1 - metrics["trained"][gap] / before if before > 1e-6 else None
     return metrics
+
+
+def export_scores(by_role: dict[str, Metrics]) -> None:
+    for role, metrics in by_role.items():
+        for name, value in metrics.items():
+            if isinstance(value, float):
+                put("score", value, role=role, metric=name)

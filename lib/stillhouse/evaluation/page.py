@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from stillhouse.data.images import Picture
 from stillhouse.data.sample import Image
-from stillhouse.evaluation.gate import describe
+from stillhouse.evaluation.gate import verdicts
 from stillhouse.evaluation.summary import Example
 from stillhouse.evaluation.table import metric_rows
 
@@ -34,7 +34,7 @@ def render_page(report: dict[str, Any], examples: list[Example], metrics_lines: 
         examples=examples,
         curves={title: _curve(steps, series) for title, series in _CURVES} if steps else {},
         metric_rows=metric_rows,
-        describe_gate=describe,
+        verdicts=verdicts(report),
         thumbnail=_thumbnail,
         is_image=lambda part: isinstance(part, Image),
     ).encode(errors="replace")

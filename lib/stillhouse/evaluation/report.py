@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.data.dataset import Dataset
-from stillhouse.evaluation.gate import judge
+from stillhouse.evaluation.gate import judge, judge_against
 from stillhouse.evaluation.page import render_page
 from stillhouse.evaluation.results import Results
 from stillhouse.evaluation.summary import summarise
@@ -18,7 +18,10 @@ from stillhouse.store.documents import FORMAT_VERSION
 def build_report(
     place: StorePath, heading: dict[str, Any], results: dict[str, Results], data: Dataset, settings: Evaluate
 ) -> dict[str, Any]:
-    """Writes predictions.jsonl and report.html under `place`, and returns the content of report.json."""
+    """`heading` names the `rival` run if the results have the role `promoted`.
+
+    Writes predictions.jsonl and report.html under `place`, and returns the content of report.json.
+    """
     with tempfile.NamedTemporaryFile() as predictions:
         summary = summarise(results, data, settings, predictions)
         predictions.flush()
@@ -34,6 +37,7 @@ def build_report(
         "metrics": summary.metrics,
         "sources": summary.sources,
         "gate": settings.gate and judge(settings.gate, judged),
+        "comparison": summary.differences and judge_against(heading["rival"], summary.differences, settings),
     }
     curves = place / "metrics.jsonl"
     (place / "report.html").write(render_page(report, summary.examples, curves.read() if curves.exists() else b""))

@@ -9,6 +9,7 @@ from typing import IO, Any
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.sample import Sample
 from stillhouse.evaluation.metrics import Metrics, Tally, compare
+from stillhouse.evaluation.paired import Paired
 from stillhouse.evaluation.results import Result, Results
 from stillhouse.evaluation.scoring import grade
 from stillhouse.recipe.schema import Evaluate
@@ -28,6 +29,8 @@ class Summary:
     """By role."""
     sources: dict[str, dict[str, Metrics]]
     examples: list[Example]
+    differences: dict[str, dict[str, Any]] | None
+    """Of the trained model from the promoted one, if there is one."""
 
 
 def summarise(results: dict[str, Results], data: Dataset, settings: Evaluate, predictions: IO[bytes]) -> Summary:
@@ -35,12 +38,16 @@ def summarise(results: dict[str, Results], data: Dataset, settings: Evaluate, pr
     overall = {role: Tally() for role in results}
     by_source: dict[str, dict[str, Tally]] = defaultdict(lambda: {role: Tally() for role in results})
     examples: dict[tuple[str, str], list[Example]] = defaultdict(list)
+    paired = Paired() if "promoted" in results else None
     for block, samples in data.read():
         for sample, *answers in zip(samples, *(stored.read(block) for stored in results.values()), strict=True):
-            line = prediction(sample, dict(zip(results, answers, strict=True)), settings)
+            by_role = dict(zip(results, answers, strict=True))
+            line = prediction(sample, by_role, settings)
             predictions.write(json.dumps(line).encode() + b"\n")
             graded = {role: line[role] for role in results}
-            for role, result in zip(results, answers, strict=True):
+            if paired:
+                paired.add((by_role["trained"], by_role["promoted"]), (line["trained"], line["promoted"]))
+            for role, result in by_role.items():
                 for tally in (overall[role], by_source[sample.origin.source][role]):
                     tally.add(result, graded[role]["answer"] is not None, graded[role]["correct"])
             outcome = _outcome(graded)
@@ -51,6 +58,7 @@ def summarise(results: dict[str, Results], data: Dataset, settings: Evaluate, pr
         compare(overall),
         {source: compare(tallies) for source, tallies in by_source.items()},
         [example for example in in_turn if example][: settings.examples],
+        paired.differences() if paired else None,
     )
 
 

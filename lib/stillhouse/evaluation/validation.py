@@ -9,7 +9,7 @@ from typing import Any
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.sample import Sample
 from stillhouse.evaluation.examine import results_of
-from stillhouse.evaluation.metrics import Metrics, Tally
+from stillhouse.evaluation.metrics import Metrics, Tally, export_scores
 from stillhouse.evaluation.results import Result
 from stillhouse.evaluation.summary import prediction
 from stillhouse.models.model import Model
@@ -41,6 +41,7 @@ class Validation:
         if self._team.leads:
             self._place(step).write("".join(lines).encode())
         metrics = tally.metrics()
+        export_scores({"validation": metrics})
         log(f"Validation at step {step}: loss {metrics['loss']:.3f}, accuracy {metrics['accuracy']:.1%}.")
         return metrics
 

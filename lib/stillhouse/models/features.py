@@ -17,6 +17,7 @@ from stillhouse.models.cache import FeatureCache
 from stillhouse.models.family import Family, Network, Stage
 from stillhouse.models.hardware import to_device
 from stillhouse.models.onednn import prepack
+from stillhouse.telemetry import metrics
 
 BLANK = Picture(b"P5 16 1 255 " + bytes(16))
 
@@ -93,7 +94,11 @@ class Features:
         # An earlier pack may have encoded a picture since this one was loaded.
         known = {item.digest: item.tensor if item.encoded else self._cached(item.digest) for item in media}
         ready = {name: tensor for name, tensor in known.items() if tensor is not None}
-        if fresh := [item for item in media if item.digest not in ready]:
+        fresh = [item for item in media if item.digest not in ready]
+        if self.frozen:
+            metrics.add("feature_cache_hits", len(ready))
+            metrics.add("feature_cache_misses", len(fresh))
+        if fresh:
             hidden = torch.cat([to_device(item.tensor, self._device) for item in fresh])
             if not self.tiles_encoded:
                 for stage in self.frozen:

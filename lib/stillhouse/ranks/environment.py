@@ -4,6 +4,13 @@ import os
 
 from stillhouse.errors import InputError
 
+RESTARTED = "STILLHOUSE_RESTARTED_BY_CLUSTER"
+
+
+def is_restarted_for_us() -> bool:
+    """Whether a controller, and not a person, runs this job again after an interruption."""
+    return os.environ.get(RESTARTED) == "1"
+
 
 def is_one_of_several() -> bool:
     """Whether a launcher started this process beside others."""

@@ -61,7 +61,7 @@ def _explain(error: BaseException, rank: int) -> StillhouseError:
     # Gloo's errors have no class of their own.
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower()):
         return lost(f"Rank {rank} lost touch with another rank")
-    traceback.print_exception(error)
+    log("".join(traceback.format_exception(error)), on_any_rank=True)
     return StillhouseError(f"Rank {rank} failed with {type(error).__name__}: {gist(error)}")
 
 

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from stillhouse.errors import InputError
+from stillhouse.recipe.cluster import JOBS
 from stillhouse.recipe.schema import Recipe
 
 
@@ -46,7 +47,7 @@ def parse_recipe(values: dict[str, Any], origin: str) -> Recipe:
     except ValidationError as error:
         # A list whose only item is wrong is also reported as too short.
         causes = [item for item in error.errors() if item["type"] != "too_short"] or error.errors()
-        raise InputError(f"{origin}: " + "\n  ".join(map(_describe, causes))) from None
+        raise InputError(f"{origin}: " + "\n  ".join(dict.fromkeys(map(_describe, causes)))) from None
 
 
 def _parse_yaml(text: bytes | str, origin: str) -> Any:
@@ -64,7 +65,7 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_nulls(item) for item in value]
     if isinstance(value, dict):
-        return {k: v if k == "columns" else _without_nulls(v) for k, v in value.items() if v is not None}
+        return {k: v if k in ("columns", "pod_patch") else _without_nulls(v) for k, v in value.items() if v is not None}
     return value
 
 
@@ -98,6 +99,8 @@ def _describe(error: ErrorDetails) -> str:
     if parts[:1] == ["objective"]:
         # Pydantic puts the chosen kind into the place.
         parts[1:2] = ["kind"] if error["type"].startswith("union_tag") else []
+    if parts[:2] == ["cluster", "images"]:
+        return f"cluster.images: give the file that `make push` writes, or an image for each of {', '.join(JOBS)}."
     message = {
         "missing": "this key is required. Add it.",
         "union_tag_not_found": "this key is required. Choose from: distill, sft.",
@@ -116,6 +119,8 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
             section[key] = os.path.normpath(folder / Path(section[key]).expanduser())
 
     anchor(settings, "store")
+    if isinstance(settings["cluster"]["images"], str):
+        anchor(settings["cluster"], "images")
     for section in (settings["cache"], *settings["data"]["train"], *settings["data"]["eval"]):
         anchor(section)
     for model in filter(None, (settings["model"], settings["objective"].get("teacher"))):

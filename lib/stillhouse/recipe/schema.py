@@ -1,13 +1,9 @@
 """Every recipe key, with its type and default. docs/recipe.md lists the same keys."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -16,7 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from stillhouse.errors import suggest
+from stillhouse.recipe.cluster import Cluster
+from stillhouse.recipe.section import Location, Section
 
 Group = Literal["vision", "audio", "projector", "language"]
 Precision = Literal["bfloat16", "float16", "float32"]
@@ -25,20 +22,8 @@ Metric = Literal["accuracy", "parse_rate", "loss", "kl", "answer_kl", "kl_closed
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]*"
-
-
-def _location(value: str) -> str:
-    """Each of these slips would quietly make a local folder of that name."""
-    if re.match(r"s3(:(?!//)|//)", value, re.IGNORECASE):
-        raise ValueError("an S3 address starts with s3://.")
-    if re.match(r"~[^/]", value):
-        raise ValueError("a path in the home folder starts with ~/.")
-    if "\0" in value or re.search(r"\$\{\w+\}|^\$\w", value):
-        raise ValueError("variables are not expanded. Write the path out, or pass it with --set.")
-    return value
-
-
-Location = Annotated[str, Field(min_length=1), AfterValidator(_location)]
+Promoted = Annotated[str, Field(pattern=f"^{NAME}$")]
+"""A name under the store's models/."""
 
 
 def _path_alone(value: Any) -> Any:
@@ -47,18 +32,6 @@ def _path_alone(value: Any) -> Any:
 
 def _one_or_many(value: Any) -> Any:
     return [_path_alone(item) for item in (value if isinstance(value, list | tuple) else [value])]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def keys_are_known(cls, values: Any) -> Any:
-        for key in values if isinstance(values, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
-        return values
 
 
 class Lora(Section):
@@ -87,6 +60,7 @@ class Student(Pretrained):
     freeze: tuple[Group, ...] = ("vision", "audio", "projector")
     lora: Lora | None = None
     dtype: Literal["auto", Precision] = "auto"
+    start_from: Promoted | None = None
 
     @model_validator(mode="after")
     def something_trains(self) -> Self:
@@ -97,6 +71,8 @@ class Student(Pretrained):
 
 class Source(Section):
     path: Location
+    files: tuple[str, ...] | None = None
+    """Of those that `path` takes in, the only ones to read. `submit` fills it in."""
     name: str | None = None
     format: Literal["plain", "messages", "thinkmorph"] | None = None
     columns: dict[str, str | None] = {}
@@ -202,7 +178,8 @@ class Evaluate(Section):
     numeric_tolerance: Share = 0.0
     examples: NonNegativeInt = 24
     gate: Gate | None = None
-    promote_to: Annotated[str, Field(pattern=f"^{NAME}$")] | None = None
+    promote_to: Promoted | None = None
+    promote_if: Literal["not_worse", "better", "always"] = "not_worse"
 
     @model_validator(mode="after")
     def bounds_are_in_order(self) -> Self:
@@ -214,14 +191,6 @@ class Evaluate(Section):
 class Cache(Section):
     path: Location | None = None
     gigabytes: NonNegativeFloat = 20
-
-
-class Cluster(Section):
-    nodes: PositiveInt = 1
-    gpus_per_node: NonNegativeInt = 1
-    grace_seconds: PositiveInt = 120
-    peer_timeout_seconds: Annotated[int, Field(ge=2)] = 60
-    peak_tflops: PositiveFloat | None = None
 
 
 class Recipe(Section):

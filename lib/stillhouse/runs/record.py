@@ -25,9 +25,12 @@ class Record:
     digests: dict[str, str]
     """The content behind each setting that names files, by that setting's key."""
     files: list[dict[str, Any]]
+    start: str | None = None
+    """The promoted model that training started from, as a path within the store."""
 
     def encode(self) -> bytes:
-        resolved = {"format_version": FORMAT_VERSION, "digests": self.digests, "files": self.files}
+        resolved: dict[str, Any] = {"format_version": FORMAT_VERSION, "digests": self.digests, "files": self.files}
+        resolved |= {"start": self.start} if self.start else {}
         content = {**self.recipe.model_dump(mode="json", exclude_none=True), "resolved": resolved}
         return yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode()
 
@@ -37,7 +40,7 @@ class Record:
             content = yaml.safe_load(place.read())
             resolved = content.pop("resolved")
             check_version(resolved["format_version"], place)
-            return cls(parse_recipe(content, str(place)), resolved["digests"], resolved["files"])
+            return cls(parse_recipe(content, str(place)), resolved["digests"], resolved["files"], resolved.get("start"))
         except MissingError:
             return None
         except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
@@ -92,7 +95,7 @@ def _decisive(recipe: Recipe) -> dict[str, Any]:
 
 
 def _reading(recipe: Recipe) -> dict[str, Any]:
-    sources = {str(i): source.model_dump(exclude={"name"}) for i, source in enumerate(recipe.data.train)}
+    sources = {str(i): source.model_dump(exclude={"name", "files"}) for i, source in enumerate(recipe.data.train)}
     return {"train": sources, "max_length": recipe.data.max_length}
 
 

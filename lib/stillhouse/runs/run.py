@@ -9,7 +9,8 @@ from stillhouse.data.files import refuse_swept_in
 from stillhouse.data.index import Inspector, Shelf
 from stillhouse.data.sample import Sample
 from stillhouse.digests import digest
-from stillhouse.errors import InputError
+from stillhouse.errors import InputError, InterruptionError
+from stillhouse.evaluation.promotion import Promotions
 from stillhouse.models.cache import FeatureCache
 from stillhouse.models.files import cache_folder, find_model
 from stillhouse.models.hardware import native_precision, pick_device
@@ -23,6 +24,7 @@ from stillhouse.runs.folder import RunFolder
 from stillhouse.runs.record import Record, inputs_digest, portable_settings
 from stillhouse.runs.skipped import account_for_skipped
 from stillhouse.store import locate
+from stillhouse.telemetry import log, warn
 from stillhouse.traces.archive import Archive
 
 
@@ -47,7 +49,8 @@ class Run:
         return RunFolder(self.store, name)
 
     @cached_property
-    def student(self) -> Pretrained:
+    def origin(self) -> Pretrained:
+        """The model that `model.path` names."""
         settings = self.recipe.model
         student = Pretrained(find_model(settings.path, settings.revision, "model.path"), settings.processor)
         if settings.lora and settings.lora.targets:
@@ -55,13 +58,20 @@ class Run:
         return student
 
     @cached_property
+    def student(self) -> Pretrained:
+        """The model that training starts from. It renders rows as `origin` does."""
+        if not self._start:
+            return self.origin
+        return Pretrained(find_model(str(self.store / self._start), None, "model.start_from"), {})
+
+    @cached_property
     def teacher(self) -> Pretrained:
-        """The student's starting model, unless the recipe names another."""
+        """Never a promoted model, so that traces outlive promotions."""
         if not self.distill or not (settings := self.distill.teacher):
-            return self.student
+            return self.origin
         files = find_model(settings.path, settings.revision, "objective.teacher.path")
         teacher = Pretrained(files, self.recipe.model.processor | settings.processor)
-        require_same_vocabulary(self.student.renderer, teacher.renderer)
+        require_same_vocabulary(self.origin.renderer, teacher.renderer)
         return teacher
 
     @cached_property
@@ -88,11 +98,11 @@ class Run:
     def train_data(self) -> Dataset:
         data = self.recipe.data
         refuse_swept_in(data.train, data.eval)
-        return self.scan("data.train", data.train, self.student, with_teacher=True)
+        return self.scan("data.train", data.train, self.origin, with_teacher=True)
 
     @cached_property
     def eval_data(self) -> Dataset:
-        return self.scan("data.eval", self.recipe.data.eval, self.student, with_teacher=True)
+        return self.scan("data.eval", self.recipe.data.eval, self.origin, with_teacher=True)
 
     def scan(self, key: str, sources: tuple[Source, ...], model: Pretrained, with_teacher: bool) -> Dataset:
         distill, limit = self.distill if with_teacher else None, self.recipe.data.max_length
@@ -139,8 +149,16 @@ class Run:
         folder = self.folder
         return self.team.decide(lambda: folder.is_trained)
 
+    def pinned(self) -> Recipe:
+        """With the name and the hub's revisions that hold now."""
+        settings = self.recipe.model_dump()
+        settings["name"], settings["model"]["revision"] = self.folder.name, self.origin.files.revision
+        if self.distill and self.distill.teacher:
+            settings["objective"]["teacher"]["revision"] = self.teacher.files.revision
+        return Recipe.model_validate(settings)
+
     def write_record(self) -> Record:
-        record = self._record or Record(self._resolved(), self._digests(), self.train_data.files)
+        record = self._record or Record(self._resolved(), self._digests(), self.train_data.files, self._start)
         if self.team.leads and not self.folder.has_started:
             self.folder.record.write(record.encode())
         return record
@@ -151,6 +169,8 @@ class Run:
             if not self.folder.binding.create(record.encode()) and (bound := Record.read(self.folder.binding)):
                 bound.require_same_settings(record.recipe)
                 bound.require_same_content(record.recipe, record.digests)
+                if bound.start != record.start:
+                    raise InterruptionError("Another launch started this run from another promoted model. Run again.")
                 record = bound
             self.folder.record.write(record.encode())
             self._is_bound = True
@@ -159,6 +179,21 @@ class Run:
     def _record(self) -> Record | None:
         folder = self.folder
         return folder.read_record() if self.team.decide(lambda: folder.has_started) else None
+
+    @cached_property
+    def _start(self) -> str | None:
+        """Fixed by the first checkpoint. It is no part of `{inputs}`, or each promotion would start a new run."""
+        if self._record or not (name := self.recipe.model.start_from):
+            return self._record.start if self._record else None
+        if not (current := self.team.decide(lambda: Promotions(self.store, name).current)):
+            log(f"Nothing is promoted to {name} yet, so training starts from model.path.")
+            return None
+        theirs = RunFolder(self.store, current["run"]).read_record()
+        if not theirs or theirs.digests["model.path"] != self._digests(data=False)["model.path"]:
+            warn(f"The promoted {current['run']} comes from another model.path, so training starts from this one.")
+            return None
+        log(f"Starting from the promoted {current['run']}.")
+        return current["model"]
 
     def _require_agreement(self, what: str, value: str) -> None:
         values = self.team.gather(value)
@@ -175,15 +210,11 @@ class Run:
             raise InputError(f"The nodes do not all see {self.store}. Use an s3:// store, or a shared folder.")
 
     def _resolved(self) -> Recipe:
-        settings = self.recipe.model_dump()
-        settings["name"] = self.folder.name
-        settings["model"] |= {"dtype": self.precision, "revision": self.student.files.revision}
-        settings["train"]["lr"] = self.recipe.lr
-        if self.distill and self.distill.teacher:
-            settings["objective"]["teacher"]["revision"] = self.teacher.files.revision
+        settings = self.pinned().model_dump()
+        settings["model"]["dtype"], settings["train"]["lr"] = self.precision, self.recipe.lr
         return Recipe.model_validate(settings)
 
     def _digests(self, data: bool = True) -> dict[str, str]:
-        models = {model.files.key: model for model in (self.student, self.teacher)}
+        models = {model.files.key: model for model in (self.origin, self.teacher)}
         digests = {key: digest(self.weights(model), model.renderer.fingerprint) for key, model in models.items()}
         return digests | ({"data.train": self.train_data.digest} if data else {})

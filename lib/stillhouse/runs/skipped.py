@@ -6,7 +6,7 @@ from stillhouse.data.dataset import Dataset
 from stillhouse.errors import InputError
 from stillhouse.store import StorePath
 from stillhouse.store.documents import FORMAT_VERSION
-from stillhouse.telemetry import warn
+from stillhouse.telemetry import metrics, warn
 
 _SHOWN = 10
 
@@ -19,6 +19,7 @@ def is_over_budget(data: Dataset, budget: float) -> bool:
 def account_for_skipped(data: Dataset, budget: float, listing: StorePath, writes: bool) -> None:
     """List every failed row in `listing`, if this rank `writes`. Warn within the budget, and fail past it."""
     failures = data.failures
+    metrics.put("skipped_rows", len(failures), data=data.key.removeprefix("data."))
     if not failures:
         return listing.delete() if writes else None
     entries = (

@@ -53,6 +53,10 @@ class StorePath(ABC):
         """Write unless the object exists. True if it now holds `data`: of racing writers, one wins."""
 
     @abstractmethod
+    def swap(self, old: bytes, new: bytes) -> bool:
+        """Write only if the object still holds `old`. True if it now holds `new`."""
+
+    @abstractmethod
     def upload(self, file: Path) -> None: ...
 
     @abstractmethod

@@ -32,10 +32,15 @@ def write_document(path: StorePath, content: dict[str, Any], indent: int | None 
 def read_document(path: StorePath) -> dict[str, Any] | None:
     """The document without its version, or None if there is none."""
     try:
-        content = json.loads(path.read())
-        version = content.pop("format_version")
+        return decode_document(path.read(), path)
     except MissingError:
         return None
+
+
+def decode_document(data: bytes, path: StorePath) -> dict[str, Any]:
+    try:
+        content = json.loads(data)
+        version = content.pop("format_version")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedError(f"{path} is damaged. Delete it and run again.") from error
     check_version(version, path)

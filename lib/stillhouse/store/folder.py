@@ -65,6 +65,14 @@ class LocalPath(StorePath):
             target.write(data)
         return self.read() == data
 
+    def swap(self, old: bytes, new: bytes) -> bool:
+        from filelock import FileLock
+
+        with self._explained("write"), FileLock(self.path.with_name(f".lock{_PARTIAL}")):
+            if self.read() == old:
+                self.write(new)
+            return self.read() == new
+
     def upload(self, file: Path) -> None:
         with self._written(Path.replace) as target, file.open("rb") as source:
             shutil.copyfileobj(source, target, 1 << 22)

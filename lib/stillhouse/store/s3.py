@@ -11,7 +11,7 @@ from typing import Any
 
 from stillhouse.errors import InputError, MissingError
 from stillhouse.store.base import Entry, StorePath
-from stillhouse.store.s3_client import CREDENTIALS, ExistsError, request
+from stillhouse.store.s3_client import CREDENTIALS, ConditionError, request
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,11 @@ class S3Path(StorePath):
         self._call("put_object", Key=self.key, Body=data)
 
     def create(self, data: bytes) -> bool:
-        try:
-            self._call("put_object", Key=self.key, Body=data, IfNoneMatch="*")
-        except ExistsError:
-            return self.read() == data  # The first try may have succeeded, and its reply been lost.
-        return True
+        return self._write_if(data, IfNoneMatch="*")
+
+    def swap(self, old: bytes, new: bytes) -> bool:
+        entry = self.stat()  # Before the read: should the object change between the two, the write fails.
+        return self.read() == old and entry is not None and self._write_if(new, IfMatch=entry.version)
 
     def upload(self, file: Path) -> None:
         """Above 8 MB, boto3 sends ten parts at a time."""
@@ -95,6 +95,13 @@ class S3Path(StorePath):
     @property
     def _prefix(self) -> str:
         return self.key and f"{self.key}/"
+
+    def _write_if(self, data: bytes, **condition: str) -> bool:
+        try:
+            self._call("put_object", Key=self.key, Body=data, **condition)
+        except ConditionError:
+            return self.read() == data  # The first try may have succeeded, and its reply been lost.
+        return True
 
     def _call(self, operation: str, **arguments: Any) -> Any:
         return request(self, lambda client: getattr(client, operation)(Bucket=self.bucket, **arguments))

@@ -17,7 +17,7 @@ from botocore import exceptions
 from botocore.config import Config
 
 from stillhouse.errors import InputError, InterruptionError, MissingError
-from stillhouse.telemetry import warn
+from stillhouse.telemetry import metrics, warn
 
 T = TypeVar("T")
 
@@ -33,8 +33,8 @@ _TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "ConditionalRequestConfl
 _creating = threading.Lock()
 
 
-class ExistsError(InputError):
-    """A conditional write found the object there."""
+class ConditionError(InputError):
+    """A conditional write found the object otherwise than expected."""
 
 
 class OutageError(InterruptionError):
@@ -64,9 +64,17 @@ def connect() -> Connection:
         raise InputError(f"{_PATIENCE} must be a whole number of seconds.")
     with _creating:
         try:
-            return Connection(boto3.Session().client("s3", config=config), int(patience))
+            client = boto3.Session().client("s3", config=config)
         except ValueError as error:
             raise InputError("AWS_ENDPOINT_URL must be an address such as https://host:9000.") from error
+    client.meta.events.register("response-received.s3", _count_failure)
+    return Connection(client, int(patience))
+
+
+def _count_failure(response_dict: dict[str, Any] | None, **_: Any) -> None:
+    """Also those that boto3 repeats by itself."""
+    if not response_dict or response_dict["status_code"] >= 500 or response_dict["status_code"] == 429:
+        metrics.add("store_errors")
 
 
 def request(about: object, action: Callable[[Any], T]) -> T:
@@ -109,7 +117,7 @@ def _explained(about: object) -> Iterator[None]:
         if status == 404:
             raise MissingError(f"{about} does not exist.") from None
         if status == 412 and error.operation_name == "PutObject":
-            raise ExistsError(f"{about} exists.") from None
+            raise ConditionError(f"{about} has changed.") from None
         if status == 501:
             raise InputError(f"The server of {about} lacks a form of {error.operation_name}. Upgrade it.") from None
         raise InputError(f"Access to {about} was refused ({code}). {CREDENTIALS}") from None

@@ -1,13 +1,21 @@
-"""Messages and progress on standard error: bars in a terminal, plain lines elsewhere."""
+"""Messages and progress on standard error: bars in a terminal, JSON lines in a pod, plain lines elsewhere."""
 
+import json
+import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from stillhouse.telemetry import metrics
+
+LOG_FORMAT = "STILLHOUSE_LOG"
+_LEVELS = {"info": ("", None), "warning": ("Warning: ", "yellow"), "error": ("Error: ", "red")}
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 15
@@ -25,18 +33,40 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def log(message: str, style: str | None = None, on_any_rank: bool = False) -> None:
-    """`on_any_rank` is for what the other ranks cannot know."""
-    if on_any_rank or not _rank:
-        _console.print(printable(f"[rank {_rank}] {message}" if _rank else message), style=style, soft_wrap=True)
+def logs_json() -> bool:
+    return os.environ.get(LOG_FORMAT) == "json"
+
+
+def log(message: str, level: str = "info", on_any_rank: bool = False, **fields: object) -> None:
+    """`on_any_rank` is for what the other ranks cannot know. `fields` appear in JSON only."""
+    if _rank and not on_any_rank:
+        return
+    if logs_json():
+        line = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "level": level, "rank": _rank}
+        sys.stderr.write(json.dumps(line | {"message": message, **fields}) + "\n")
+        sys.stderr.flush()
+    else:
+        prefix, style = _LEVELS[level]
+        _console.print(
+            printable(f"{f'[rank {_rank}] ' if _rank else ''}{prefix}{message}"), style=style, soft_wrap=True
+        )
 
 
 def warn(message: str, on_any_rank: bool = False) -> None:
-    log(f"Warning: {message}", "yellow", on_any_rank)
+    log(message, "warning", on_any_rank)
 
 
 def show_error(message: object) -> None:
-    log(f"Error: {message}", "red", on_any_rank=True)
+    log(str(message), "error", on_any_rank=True)
+
+
+def relay(line: str) -> None:
+    """Show a line of another process's log as if it were this one's."""
+    try:
+        entry = json.loads(line)
+        log(str(entry["message"]), entry["level"] if entry["level"] in _LEVELS else "info")
+    except (ValueError, KeyError, TypeError):
+        log(line)
 
 
 @contextmanager
@@ -51,18 +81,31 @@ def progress(title: str, total: int | None, done: float = 0) -> Iterator[Callabl
         console=_console,
         refresh_per_second=2,
         transient=total is None,
-        disable=bool(_rank) or not _console.is_terminal,
+        disable=bool(_rank) or logs_json() or not _console.is_terminal,
     )
     task = bar.add_task(title, total=total, completed=int(done), note="")
-    last_line = time.monotonic()
+    first, start = done, time.monotonic()
+    last_line = last_advance = start
 
     def advance(count: float, note: str = "", at_least: float = 0) -> None:
-        nonlocal done, last_line
+        nonlocal done, last_line, last_advance
         before, done = done, max(done + count, at_least)
         bar.update(task, completed=done, note=note)
-        if bar.disable and (before != done == total or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES):
-            log(f"{title}: {int(done):,}{f' of {total:,}' if total else ''} {note}".rstrip())
-            last_line = time.monotonic()
+        now = time.monotonic()
+        metrics.put("last_progress_timestamp_seconds", time.time())
+        if total:
+            _record(title, done, total, (now - start) * (total - done) / (done - first) if done > first else None)
+            metrics.note_productive(now - last_advance)
+        last_advance = now
+        if bar.disable and (before != done == total or now - last_line > _SECONDS_BETWEEN_LINES):
+            text = f"{title}: {int(done):,}{f' of {total:,}' if total else ''} {note}"
+            log(text.rstrip(), done=int(done), total=total)
+            last_line = now
 
     with bar:
         yield advance
+
+
+def _record(phase: str, done: float, total: int, remaining: float | None) -> None:
+    for name, value in (("progress_done", done), ("progress_planned", total), ("remaining_seconds", remaining)):
+        metrics.put(name, value, phase=phase.lower())

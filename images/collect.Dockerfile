@@ -1,0 +1,4 @@
+ARG SHARED
+FROM ${SHARED}
+ENTRYPOINT ["stillhouse", "collect"]
+CMD ["/recipe/recipe.yaml"]

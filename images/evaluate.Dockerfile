@@ -1,0 +1,4 @@
+ARG SHARED
+FROM ${SHARED}
+ENTRYPOINT ["stillhouse", "evaluate"]
+CMD ["/recipe/recipe.yaml"]

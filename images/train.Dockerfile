@@ -1,0 +1,4 @@
+ARG SHARED
+FROM ${SHARED}
+ENTRYPOINT ["stillhouse", "train"]
+CMD ["/recipe/recipe.yaml"]

@@ -1,0 +1,27 @@
+"""A report's figures as Markdown, for a CI summary."""
+
+import re
+from typing import Any
+
+from stillhouse.evaluation.gate import verdicts
+from stillhouse.evaluation.metrics import Metrics
+from stillhouse.evaluation.table import metric_rows
+from stillhouse.store import StorePath
+
+
+def render_markdown(report: dict[str, Any], place: StorePath) -> str:
+    parts = [f"## {_text(report['name'])}", *(_text(text) for _, text in verdicts(report))]
+    parts.append(_table(f"{report['rows']:,} held-out rows", report["metrics"]))
+    if len(report["sources"]) > 1:
+        parts += [_table(source, metrics) for source, metrics in report["sources"].items()]
+    return "\n\n".join([*parts, f"Report: {_text(str(place / 'report.html'))}"]) + "\n"
+
+
+def _table(title: str, metrics: dict[str, Metrics]) -> str:
+    rows = [[_text(title), *metrics], ["---", *["---:"] * len(metrics)], *metric_rows(metrics)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _text(text: str) -> str:
+    """Names come from users, and must not become links, markup or table cells."""
+    return re.sub(r"[\\`*_\[\]<>|&~#!$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", " ".join(text.split()))

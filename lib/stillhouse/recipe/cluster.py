@@ -1,0 +1,104 @@
+"""The recipe's `cluster` section. A recipe is stored and printed, so nothing here may hold a secret."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from stillhouse.recipe.section import Location, Section
+
+Job = Literal["collect", "train", "evaluate"]
+JOBS: tuple[Job, ...] = get_args(Job)
+
+_SECRET_NAME = re.compile(r"(^|_)(KEY|KEY_ID|SECRET|TOKEN|PASSWORD)$", re.IGNORECASE)
+_PASSWORD_IN_ADDRESS = re.compile(r"://[^/\s]*@")
+_SET_BY_LAUNCH = re.compile(r"PET_\w+|MASTER_(ADDR|PORT)|(LOCAL_)?(RANK|WORLD_SIZE)")
+
+
+def _matching(pattern: str, advice: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(advice)
+        return value
+
+    return AfterValidator(check)
+
+
+def _spelt(value: Any) -> Any:
+    """YAML reads an unquoted `true` as a boolean, and Kubernetes wants text."""
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Text = Annotated[str, BeforeValidator(_spelt)]
+Bytes = Annotated[str, _matching(r"\d+(\.\d+)?[MGT]i?", "give a size with its unit, such as 64Gi.")]
+Cores = Annotated[str, _matching(r"(?=.*[1-9])(\d+(\.\d+)?|\d+m)", "give a number of cores, such as 8 or 500m.")]
+Name = Annotated[
+    str, _matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a Kubernetes name has lower-case letters, digits and '-'.")
+]
+Address = Annotated[
+    str, _matching(r"https?://[^\s@?#]+", "give an address such as http://host:9000, without credentials.")
+]
+Image = Annotated[str, _matching(r"[a-z0-9][\w.:/-]*(@sha256:[0-9a-f]{64})?", "this is not an image's name.")]
+Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "this is not a variable's name.")]
+
+
+class Size(Section):
+    """What one job asks for. What it leaves out is as for the whole cluster."""
+
+    nodes: PositiveInt | None = None
+    gpus_per_node: NonNegativeInt | None = None
+    processes_per_node: PositiveInt | None = None
+    cpu: Cores | None = None
+    memory: Bytes | None = None
+
+
+class Cluster(Section):
+    nodes: PositiveInt = 1
+    gpus_per_node: NonNegativeInt = 1
+    processes_per_node: PositiveInt | None = None
+    cpu: Cores | None = None
+    memory: Bytes | None = None
+    jobs: dict[Job, Size] = {}
+    resources: dict[str, Text] = {}
+    shared_memory: Bytes = "8Gi"
+    scratch: Bytes | None = None
+    cache_claim: Name | None = None
+
+    images: Annotated[dict[Job, Image], Field(min_length=1)] | Location | None = None
+    """By job, or the file that `make push` writes."""
+    pull_secrets: tuple[Name, ...] = ()
+    secret: Name | None = None
+    service_account: Name | None = None
+    s3_endpoint: Address | None = None
+    env: dict[Variable, Text] = {}
+
+    namespace: Name | None = None
+    queue: Name | None = None
+    node_selector: dict[str, Text] = {}
+    tolerations: tuple[dict[str, Any], ...] = ()
+    pod_patch: dict[Literal["metadata", "spec"], dict[str, Any]] = {}
+
+    grace_seconds: PositiveInt = 120
+    peer_timeout_seconds: Annotated[int, Field(ge=2)] = 60
+    deadline_hours: PositiveFloat = 168
+    max_idle_restarts: PositiveInt = 5
+    pushgateway: Address | None = None
+    peak_tflops: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def holds_no_secret(self) -> Self:
+        for name, value in [*self.env.items(), *_variables(self.pod_patch)]:
+            if _SECRET_NAME.search(name) or _PASSWORD_IN_ADDRESS.search(value):
+                raise ValueError(f"{name} looks like a credential. Put it in the Secret that cluster.secret names.")
+        for name in filter(_SET_BY_LAUNCH.fullmatch, self.env):
+            raise ValueError(f"env.{name} is set by the launch. Use cluster.nodes and cluster.gpus_per_node.")
+        return self
+
+
+def _variables(patch: Any) -> Iterator[tuple[str, str]]:
+    """Every name with a literal value, at any depth."""
+    if isinstance(patch, dict) and {"name", "value"} <= patch.keys():
+        yield str(patch["name"]), str(patch["value"])
+    for item in patch.values() if isinstance(patch, dict) else patch if isinstance(patch, list) else ():
+        yield from _variables(item)
