@@ -1,6 +1,5 @@
 """The command line. Heavy modules are imported by the command that needs them, so `--help` is quick."""
 
-import signal
 import sys
 import traceback
 import warnings
@@ -10,7 +9,8 @@ from typing import Annotated
 import typer
 
 from stillhouse.cluster import Api
-from stillhouse.errors import InputError, InterruptionError, StillhouseError
+from stillhouse.errors import InputError, StillhouseError
+from stillhouse.ranks import signals
 from stillhouse.recipe import load_recipe
 from stillhouse.recipe.cluster import Job
 from stillhouse.telemetry import log, logs_json, show_error
@@ -174,17 +174,12 @@ def predict(
     predict(named, question, image or [], system, max_new_tokens)
 
 
-def _terminate(number: int, _: object) -> None:
-    signal.signal(number, signal.SIG_IGN)  # Launchers repeat theirs.
-    raise InterruptionError("Stopped by SIGTERM. Run again to continue.", 128 + number)
-
-
 def main() -> None:
-    signal.signal(signal.SIGTERM, _terminate)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", module="PIL")  # Unusable pictures are reported by row.
     try:
-        app()
+        with signals.handled():
+            app()
     except StillhouseError as error:
         show_error(error)
         sys.exit(error.exit_code)

@@ -1,11 +1,13 @@
 """From a command to a running job: in this process, as a launcher of ranks, or as one of those ranks."""
 
 import gc
+import os
 import pkgutil
 import sys
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
+from stillhouse.ranks import signals
 from stillhouse.ranks.environment import is_one_of_several, is_restarted_for_us, needs_launcher
 from stillhouse.recipe import Recipe
 from stillhouse.telemetry.exporter import exporting
@@ -28,15 +30,18 @@ def start(job: str, recipe: Recipe, nproc: str | None, *arguments: object) -> No
             pkgutil.resolve_name(f"{__package__}.{_FUNCTIONS.get(job, f'{job}.{job}')}")(run, *arguments)
 
     launching = needs_launcher(nproc)
-    with exporting(recipe.name, job, for_ranks=launching):
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Each lost connection would print a C++ stack.
+    with exporting(recipe.name, job, for_ranks=launching), signals.handled(recipe.cluster.grace_seconds):
         if launching:
-            from stillhouse.ranks.launch import launch
+            with signals.deferred():
+                from stillhouse.ranks.launch import launch
 
             sys.exit(launch(__package__, sys.argv[1:], nproc, recipe.cluster.grace_seconds))
         elif is_one_of_several():
-            from stillhouse.ranks.member import work_in_team
+            with signals.deferred():
+                from stillhouse.ranks.member import work_in_team
 
-            work_in_team(work, recipe.cluster.peer_timeout_seconds)
+            work_in_team(job, work, recipe.cluster.peer_timeout_seconds)
         else:
             work()
 
@@ -44,9 +49,10 @@ def start(job: str, recipe: Recipe, nproc: str | None, *arguments: object) -> No
 def load_libraries() -> None:
     """Import torch and transformers, and set them up for a process that is ours alone."""
     gc.disable()  # What the imports make lives for good, so searching it for garbage only slows the start.
-    import stillhouse.runs.run  # noqa: F401
-    from stillhouse.models.hardware import tune_process
-    from stillhouse.models.loading import quieten_libraries
+    with signals.deferred():  # An exception inside torch's import can abort the process.
+        import stillhouse.runs.run  # noqa: F401
+        from stillhouse.models.hardware import tune_process
+        from stillhouse.models.loading import quieten_libraries
 
     gc.freeze()
     gc.enable()

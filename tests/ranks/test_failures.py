@@ -78,16 +78,37 @@ def test_every_node_exits_with_the_first_failure(project, error, code, message):
     assert len([line for line in output.splitlines() if "Error: " in line and message in line]) == 2
 
 
+def stop_and_blame_the_import(*_):
+    try:
+        send(signal.SIGTERM)
+        time.sleep(5)
+    except BaseException as error:
+        raise ImportError from error
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_signal_that_a_library_turns_into_another_error_is_still_an_interruption(project, count):
+    hook = Hook("stillhouse.runs.run.Run.require_unchanged", stop_and_blame_the_import, rank=0)
+    assert "Stopped by SIGTERM" in project.ranks(count, "train", SFT, hooks=[hook], expect=143)
+
+
 def test_bad_rows_are_one_message(project):
     project.write("train.jsonl", [*plain_rows(3), {"question": "?"}])
     assert project.ranks(2, "run", expect=2).count("1 of 4 rows") == 1
 
 
-@pytest.mark.parametrize(("setting", "message"), [("train.lr=0.5", "different recipes"), ("store=own", "not all see")])
-def test_nodes_that_disagree_are_refused(project, setting, message):
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (("train", "train.lr=0.5"), "different recipes"),
+        (("train", "store=own"), "not all see"),
+        (("evaluate",), "different commands: evaluate and train"),
+    ],
+)
+def test_nodes_that_disagree_are_refused(project, other, message):
     class Unequal(Ranks):
         def start(self, rank):
-            return super().start(rank, project.arguments("train", SFT, *[setting] * rank))
+            return super().start(rank, project.arguments(*(other if rank else ["train"]), SFT))
 
     codes, output = Unequal(None, 2, nodes=2).wait()
     assert codes == [2, 2]

@@ -54,10 +54,30 @@ def test_a_signal_to_one_pod_of_a_pytorchjob_saves_and_stops_both(project):
     assert all(f"Stopped and saved at step {last}." in output for output in outputs)
 
 
+@pytest.mark.parametrize(("node", "number"), [(0, signal.SIGTERM), (1, signal.SIGINT)])
+def test_a_node_says_whom_it_waits_for_and_a_signal_ends_the_wait(project, node, number):
+    port = free_port()
+    variables = {"PET_NNODES": 2, "PET_NODE_RANK": node, "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": port}
+    launcher = launch(project.arguments("train", SFT), **variables)
+    assert launcher.stdout.readline() == f"Waiting for node {1 - node} at 127.0.0.1:{port}.\n"
+    launcher.send_signal(number)
+    assert launcher.communicate(timeout=20)[0] == f"Error: Stopped by {number.name}. Run again to continue.\n"
+    assert launcher.returncode == 128 + number
+
+
+def test_ranks_that_are_still_starting_end_with_their_launcher(project):
+    launcher = launch([*project.arguments("train", SFT), "--nproc", "2"], TMPDIR=project.folder)
+    while len(psutil.Process(launcher.pid).children()) < 2:
+        time.sleep(0.01)
+    launcher.kill()
+    assert launcher.communicate(timeout=60)[0] == "Error: The launcher died. Run again to continue.\n"
+
+
 @pytest.mark.cluster
-def test_a_save_that_outlasts_the_grace_period_leaves_the_last_checkpoint(project, proxy, bucket):
+@pytest.mark.parametrize("count", ["1", "2"])
+def test_a_save_that_outlasts_the_grace_period_leaves_the_last_checkpoint(project, proxy, bucket, count):
     settings = [SFT, f"store={bucket}", "train.epochs=9999", "train.checkpoint_steps=3", "cluster.grace_seconds=2"]
-    launcher, stuck = launch([*project.arguments("train", *settings), "--nproc", "2"]), threading.Event()
+    launcher, stuck = launch([*project.arguments("train", *settings), "--nproc", count]), threading.Event()
 
     def hold_the_second_checkpoint(method, path):
         if method == "PUT" and ".safetensors" in path and "step-000000003" not in path:
@@ -70,6 +90,7 @@ def test_a_save_that_outlasts_the_grace_period_leaves_the_last_checkpoint(projec
     launcher.terminate()
     assert launcher.wait(25) == 143  # Not after torchrun's own 30 seconds.
     assert not psutil.wait_procs(ranks, 5)[1]
+    assert "took longer than cluster.grace_seconds (2)" in launcher.stdout.read()
     assert "checkpoint at step 3" in project("status", *settings)
 
 
@@ -80,6 +101,10 @@ def test_a_save_that_outlasts_the_grace_period_leaves_the_last_checkpoint(projec
         ("", {"WORLD_SIZE": "2"}, "PET_NNODES is not"),
         ("", {"PET_NNODES": "two"}, "PET_* variables"),
         ("", {"PET_NNODES": "2", "PET_NODE_RANK": "2"}, "PET_NODE_RANK from 0"),
+        ("", {"PET_NNODES": "2"}, "set PET_MASTER_ADDR"),
+        ("", {"PET_NNODES": "1:2", "PET_MASTER_ADDR": "127.0.0.1"}, "PET_NNODES to a number"),
+        ("", {"PET_NNODES": "2", "PET_MASTER_PORT": "99999"}, "from 1 to 65535"),
+        ("", {"PET_NNODES": "2", "PET_MASTER_PORT": "abc"}, "from 1 to 65535"),
     ],
 )
 def test_a_launch_that_cannot_work_is_refused(project, monkeypatch, option, variables, message):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from tests.support.ranks import Hook, Ranks, send
+from tests.support.ranks import Hook, Ranks, send, send_once_there
 from tests.support.rows import MIXED, as_json, plain_rows
 
 OBJECTIVES = {"sft": ["objective.kind=sft"], "distill": ["objective.kind=distill"]}
@@ -75,7 +75,8 @@ def test_a_run_that_is_killed_and_spread_anew_each_time_ends_the_same(project, s
         arguments = project.arguments("train", *settings, f"train.parallelism={kind}")
         return Ranks(arguments, count, hooks=[stop], **options).wait()
 
-    codes, output = attempt(3, "sharded", Hook(STEP, partial(send, signal.SIGKILL), call=3, rank=1))
+    kill = partial(send_once_there, signal.SIGKILL, project.run_folder(), "checkpoints/*/commit.json")
+    codes, output = attempt(3, "sharded", Hook(STEP, kill, call=3, rank=1))
     assert codes == [128, -9, 128], output
     codes, output = attempt(4, "hybrid", Hook(STEP, partial(send, signal.SIGTERM), call=1, rank=3), nodes=2)
     assert codes == [143] * 4, output

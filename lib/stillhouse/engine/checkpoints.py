@@ -14,7 +14,7 @@ from stillhouse.errors import InputError, MissingError
 from stillhouse.ranks.group import Group
 from stillhouse.ranks.team import Team
 from stillhouse.store import StorePath, read_document, write_document
-from stillhouse.store.documents import DamagedError, encode_document
+from stillhouse.store.documents import DELETE_IT, DamagedError, encode_document
 from stillhouse.telemetry import warn
 
 _METRICS = "metrics.jsonl"
@@ -56,13 +56,15 @@ class Checkpoints:
                 try:
                     reader = self._fetch(step, state, Path(scratch))
                 except (DamagedError, MissingError) as error:
-                    problem = str(error)
+                    problem = str(error).removesuffix(DELETE_IT)
                 if not (problem := next(filter(None, self._team.gather(problem)), None)):
                     reader.load(state)
                     journal.restore(Path(scratch, _METRICS))
                     break
             self._damaged.add(step)
             warn(f"The checkpoint of step {step} is damaged, so training goes back further. {problem}")
+        if self._damaged and not step:
+            warn("No sound checkpoint is left, so training starts again from the first step.")
         return step
 
     def _fetch(self, step: int, state: dict[str, Tensor], scratch: Path) -> StateReader:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stillhouse.engine.muon import Muon
 from stillhouse.engine.spread import Spread
 from stillhouse.engine.weights import Treatment, treatments
 from stillhouse.errors import StillhouseError
@@ -68,7 +69,7 @@ class Optimizer:
         if groups := options(False, 1):
             self._optimizers["adamw"] = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)
         if groups := options(True, (settings.muon_lr or _MUON_LR) / recipe.lr):
-            self._optimizers["muon"] = torch.optim.Muon(groups)
+            self._optimizers["muon"] = Muon(groups, model.dtype)
         self._start_state()
 
     def backward(self, loss: Tensor) -> None:

@@ -20,6 +20,7 @@ from stillhouse.models.generation import Completion, generate
 from stillhouse.models.model import Model
 from stillhouse.models.pack import split_evenly
 from stillhouse.models.sequence import Sequence
+from stillhouse.ranks.environment import is_one_of_several
 from stillhouse.recipe.schema import Evaluate
 from stillhouse.telemetry import progress
 
@@ -101,6 +102,7 @@ def _examine_one(
         return None
     model = candidate.load()
     kept = _TeacherOutputs(model) if is_teacher else None
+    note = f"(this rank's share of {len(data):,})" if is_one_of_several() else ""
     with progress(f"Evaluating {candidate.role}", data.rows_in(missing)) as advance:
         for group in prefetch(_grouped(data.read_once(missing), settings.batch_size)):
             scores, prompts = {}, []
@@ -110,7 +112,7 @@ def _examine_one(
                 states = []
                 for hidden in model.hidden_states(sequences):
                     states.append(hidden)
-                    advance(0.5)
+                    advance(0.5, note)
                 if kept:
                     kept.add(block, states)
                 references = teacher.states(block) if teacher else [None] * len(states)
@@ -122,7 +124,7 @@ def _examine_one(
                 results = _results(model, islice(completions, len(samples)), scores[block.digest])
                 if candidate.results.lacks(block):
                     candidate.results.write(block, results)
-                advance(len(samples) / 2)
+                advance(len(samples) / 2, note)
     return kept
 
 

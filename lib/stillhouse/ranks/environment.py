@@ -4,7 +4,7 @@ import os
 
 from stillhouse.errors import InputError
 
-RESTARTED = "STILLHOUSE_RESTARTED_BY_CLUSTER"
+RESTARTED, LAUNCHER = "STILLHOUSE_RESTARTED_BY_CLUSTER", "STILLHOUSE_LAUNCHER"
 
 
 def is_restarted_for_us() -> bool:
@@ -28,6 +28,10 @@ def needs_launcher(nproc: str | None) -> bool:
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("WORLD_SIZE is set, but PET_NNODES is not. Set the PET_* variables, or unset WORLD_SIZE.")
     return False
+
+
+def has_lost_launcher() -> bool:
+    return LAUNCHER in os.environ and os.getppid() != int(os.environ[LAUNCHER])
 
 
 def is_single_node() -> bool:

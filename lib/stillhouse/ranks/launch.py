@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+import tempfile
 from argparse import Namespace
 
 import torch
@@ -14,22 +15,28 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
 from stillhouse.errors import InputError, InterruptionError, gist
-from stillhouse.ranks.environment import is_single_node
+from stillhouse.ranks.environment import LAUNCHER, is_single_node
+from stillhouse.ranks.meeting import LOOPBACK, host, meet
 
-_LOOPBACK = ("127.0.0.1", "localhost")
+_SECONDS_AFTER_MEETING = 60
+"""For torchrun's own rendezvous, in case a node is lost just before it."""
 
 
 def launch(module: str, arguments: list[str], nproc: str | None, grace_seconds: int) -> int:
     """Run `python -m module arguments` as this node's ranks. They report their own failures."""
     options = _options([*(["--nproc-per-node", nproc] if nproc else []), "-m", module])
     options.training_script_args = [argument.replace("$", "$$") for argument in arguments]  # It expands templates.
-    options.shutdown_timeout = grace_seconds  # Otherwise torchrun kills the ranks 30 s after SIGTERM.
+    # Otherwise torchrun kills the ranks 30 s after SIGTERM. They end themselves first, and say why.
+    options.shutdown_timeout = grace_seconds + 2
+    os.environ[LAUNCHER] = str(os.getpid())
     # Ranks that meet again in the same launcher would find their last attempt's messages.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     logging.disable(logging.ERROR)  # Its own account of a failure is pages long and names no cause.
     try:
-        _server = _listen_on_loopback(options)
-        torchrun.run(options)
+        _server = _meet(options)
+        with tempfile.TemporaryDirectory() as scratch:  # torchrun would leave a folder behind.
+            options.log_dir = options.log_dir or scratch
+            torchrun.run(options)
     except ChildFailedError as error:
         return _exit_code({rank: failure.exitcode for rank, failure in error.failures.items()})
     except SignalException as error:
@@ -40,9 +47,12 @@ def launch(module: str, arguments: list[str], nproc: str | None, grace_seconds: 
 
 
 def _options(arguments: list[str]) -> Namespace:
+    port = os.environ.get("PET_MASTER_PORT", "29500")
+    if not (port.isdecimal() and 0 < int(port) < 2**16 and os.environ.get("PET_NODE_RANK", "0").isdecimal()):
+        raise InputError("PET_MASTER_PORT must be a number from 1 to 65535, and PET_NODE_RANK one from 0.")
     try:
         options = torchrun.parse_args(arguments)
-        _, nodes = torchrun.parse_min_max_nnodes(options.nnodes)
+        fewest, nodes = torchrun.parse_min_max_nnodes(options.nnodes)
         local = torchrun.determine_local_world_size(options.nproc_per_node)
     except (ValueError, RuntimeError) as error:
         raise InputError(f"Cannot launch with this --nproc and these PET_* variables: {gist(error)}") from None
@@ -52,30 +62,27 @@ def _options(arguments: list[str]) -> Namespace:
         raise InputError(f"{local} processes need {local} GPUs, and this node shows {gpus}. Lower --nproc.")
     if is_single_node():
         options.standalone, options.rdzv_backend, options.rdzv_endpoint = False, "static", ""
-        options.master_addr, options.master_port = _LOOPBACK[0], 0
-    elif options.master_port is None:
-        options.master_port = 29500
+        options.master_addr, options.master_port = LOOPBACK[0], 0
+    elif not options.rdzv_endpoint:
+        if fewest != nodes or "PET_MASTER_ADDR" not in os.environ:
+            raise InputError("For several nodes, set PET_MASTER_ADDR to node 0's address, and PET_NNODES to a number.")
+        options.master_port = int(port)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // local)))
     return options
 
 
-def _listen_on_loopback(options: Namespace) -> TCPStore | None:
-    """Left alone, torch listens on every interface, without a password. torchrun reuses this server."""
-    if options.master_addr not in _LOOPBACK or options.rdzv_endpoint:
+def _meet(options: Namespace) -> TCPStore | None:
+    """Returns node 0's server, which must live as long as the ranks. An elastic job has its own rendezvous."""
+    if options.rdzv_endpoint:
         return None
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-    if options.node_rank:
-        return None
-    listener = socket.create_server((_LOOPBACK[0], options.master_port))
-    options.master_port = port = listener.getsockname()[1]
-    return TCPStore(
-        _LOOPBACK[0],
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
+    if options.master_addr in LOOPBACK:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    server = None if options.node_rank else host(options.master_addr, options.master_port)
+    options.master_port = server.port if server else options.master_port
+    _, nodes = torchrun.parse_min_max_nnodes(options.nnodes)
+    meet(server, options.master_addr, options.master_port, options.node_rank, nodes)
+    options.rdzv_conf = options.rdzv_conf or f"timeout={_SECONDS_AFTER_MEETING}"
+    return server
 
 
 def _exit_code(codes: dict[int, int]) -> int:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from stillhouse.errors import StillhouseError
 from stillhouse.ranks import signals
 from stillhouse.ranks.board import Board, lost
+from stillhouse.ranks.environment import has_lost_launcher
 
 _PULSE_SECONDS = 0.2
 _LINGER_SECONDS = 20
@@ -26,7 +27,6 @@ class Watch:
         self._board, self._timeout, self._end = board, timeout, end
         self._node = os.environ.get("GROUP_RANK", f"of {board.rank}")
         self._next = (board.rank + 1) % board.size
-        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._next_process: int | None = None
         self._next_pulse, self._heard = 0, time.monotonic()
         self._told = False
@@ -43,7 +43,7 @@ class Watch:
                 board.read_failure()
                 time.sleep(_PULSE_SECONDS)
         except dist.DistError:
-            board.failure = board.failure or lost("The first node is gone")
+            board.failure = board.failure or lost("The launcher on the first node is gone")
 
     def _check_next(self) -> None:
         store = self._board.store
@@ -56,7 +56,7 @@ class Watch:
             self._next_process = int(process) if node == self._node else 0
         if self._next_process and not is_running(self._next_process) and not self._has_left():
             self._board.post_failure(lost(f"Rank {self._next} died"))
-        if self._launcher and os.getppid() != self._launcher:
+        if has_lost_launcher():
             self._board.post_failure(lost(f"The launcher of rank {self._board.rank} died"))
         if time.monotonic() - self._heard > self._timeout:
             self._board.post_failure(lost(f"Rank {self._next} has been silent for {self._timeout:g} seconds"))

@@ -8,6 +8,7 @@ from stillhouse.store.base import StorePath
 
 FORMAT_VERSION = 1
 """Of everything in a store. docs/store.md describes it."""
+DELETE_IT = " Delete it and run again."
 
 
 class DamagedError(InputError):
@@ -42,6 +43,6 @@ def decode_document(data: bytes, path: StorePath) -> dict[str, Any]:
         content = json.loads(data)
         version = content.pop("format_version")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DamagedError(f"{path} is damaged. Delete it and run again.") from error
+        raise DamagedError(f"{path} is damaged.{DELETE_IT}") from error
     check_version(version, path)
     return content

@@ -41,9 +41,6 @@ def exporting(run: str, stage: str, for_ranks: bool) -> Iterator[None]:
         except SystemExit as error:
             code = int(error.code or 0)
             raise
-        except KeyboardInterrupt:
-            code = 128 + signal.SIGINT
-            raise
         finally:
             exporter.finish(code, gateway, serving)
 

@@ -59,18 +59,21 @@ def test_learning_rates_by_group_and_a_rule_for_decay(project, optimizer):
     torch.testing.assert_close(project.weights(), expected, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize(("count", "kind"), [(1, "auto"), (3, "sharded")])
-def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(project, count, kind):
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest_however_it_is_spread(project):
     project.write("train.jsonl", as_json(MIXED))
-    muon = ["train.optimizer=muon", "train.muon_lr=0.005", f"train.parallelism={kind}"]
-    project.ranks(count, "train", *WHOLE, PLAIN, *muon)
+    muon = ["train.optimizer=muon", "train.muon_lr=0.005"]
+    project.ranks(1, "train", *WHOLE, PLAIN, *muon)
+    for count, kind in [(2, "replicated"), (3, "sharded"), (4, "hybrid")]:
+        spread = [f"train.parallelism={kind}", f"name={kind}"]
+        project.ranks(count, "train", *WHOLE, PLAIN, *muon, *spread, nodes=2 if kind == "hybrid" else 1)
+        torch.testing.assert_close(project.weights(kind), project.weights(), rtol=0, atol=2e-5)
 
     def optimizers(weights):
         hidden = [name for name, w in weights.items() if w.ndim == 2 and "embed" not in name and "lm_head" not in name]
         rest = {name: weight for name, weight in weights.items() if name not in hidden}
         return [torch.optim.Muon([weights[name] for name in hidden], lr=0.005, weight_decay=0), adamw(rest)]
 
-    # Muon orthogonalises in bfloat16, which turns rounding in the gradient into a few percent of the update.
+    # torch's Muon orthogonalises in bfloat16, which turns rounding in the gradient into a few percent of the update.
     assert update_error(project, project.weights(), plain_run(project, optimizers)) < 0.05
     assert update_error(project, project.weights(), plain_run(project, lambda weights: [adamw(weights)])) > 0.5
 
