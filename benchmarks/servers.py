@@ -1,4 +1,4 @@
-"""A real S3 server, and a proxy that makes it slow or faulty. Both listen on loopback only."""
+"""A real S3 server, and a proxy that makes it slow or faulty. Both listen on loopback by default."""
 
 import os
 import random
@@ -32,10 +32,10 @@ def free_port() -> int:
 
 
 class Minio:
-    def __init__(self, program: str, folder: Path) -> None:
-        self.port = free_port()
-        self.address = f"http://127.0.0.1:{self.port}"
-        self._command = [program, "server", str(folder / "data"), "--address", f"127.0.0.1:{self.port}"]
+    def __init__(self, program: str, folder: Path, host: str = "127.0.0.1") -> None:
+        self._host, self.port = host, free_port()
+        self.address = f"http://{host}:{self.port}"
+        self._command = [program, "server", str(folder / "data"), "--address", f"{host}:{self.port}"]
         self._command += ["--certs-dir", str(folder / "certs"), "--quiet"]
 
     def start(self) -> None:
@@ -43,7 +43,7 @@ class Minio:
         environment = {f"MINIO_{name}": value for name, value in (options | {"CALLHOME_ENABLE": "off"}).items()}
         self._process = subprocess.Popen(self._command, env=os.environ | environment)
         for _ in range(300):
-            with suppress(OSError, HTTPException), closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+            with suppress(OSError, HTTPException), closing(HTTPConnection(self._host, self.port)) as connection:
                 connection.request("GET", "/minio/health/cluster")
                 if connection.getresponse().status == 200:
                     return

@@ -7,29 +7,22 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlencode
-from urllib.request import urlopen
 
 import pytest
 import yaml
 
 from benchmarks.servers import free_port
 from stillhouse.telemetry.metrics import COUNTERS, GAUGES
-from tests.support.control_plane import start, until
+from tests.support.control_plane import fetch, start, until
 from tests.support.needs import program
 from tests.support.recipes import in_bucket
 
 pytestmark = pytest.mark.cluster
 
 MONITORING = Path(__file__).parents[2] / "k8s/monitoring"
-
-
-def fetch(port, path):
-    with suppress(OSError), urlopen(f"http://127.0.0.1:{port}{path}", timeout=5) as reply:
-        return reply.read().decode()
-    return ""
 
 
 def test_each_alert_fires_when_it_should(tmp_path):

@@ -15,6 +15,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 FOLDER = Path(os.environ.get("NODE_FOLDER") or Path(tempfile.gettempdir(), "stillhouse-node"))
 NODE_ADDRESS = "10.200.0.1"
+API_ADDRESS = "10.96.0.1"
+"""Where pods look for the API server. Without kube-proxy, it has to listen right there."""
 # The kubelet only checks these, if it finds them as it wants them.
 KERNEL_SETTINGS = {
     "vm/overcommit_memory": 1,
@@ -67,9 +69,10 @@ def confine():
     run("hostname", "node")
     run("ip", "link", "add", "cni0", "type", "bridge")
     run("ip", "address", "add", f"{NODE_ADDRESS}/24", "dev", "cni0")
+    run("ip", "address", "add", f"{API_ADDRESS}/32", "dev", "lo")
     for interface in ("lo", "cni0"):
         run("ip", "link", "set", interface, "up")
-    command = [sys.executable, "-m", "pytest", "-q", "-s", "-m", "node", "tests/node", *sys.argv[2:]]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "node", "tests/node", *sys.argv[2:]]
     tests = subprocess.Popen(command, env=os.environ | {"CONFINED_IN": str(FOLDER)})
     while (ended := os.wait())[0] != tests.pid:  # Orphans are ours to reap.
         pass

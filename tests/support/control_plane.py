@@ -4,7 +4,8 @@ import json
 import secrets
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from urllib.request import urlopen
 
 import yaml
 
@@ -12,12 +13,18 @@ from benchmarks.servers import free_port
 from tests.support.needs import program
 
 
-def until(condition, seconds=60, what=None):
+def until(condition, seconds=60, what=None, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, what() if what else "timed out"
-        time.sleep(0.1)
+        time.sleep(pause)
     return result
+
+
+def fetch(port, path):
+    with suppress(OSError), urlopen(f"http://127.0.0.1:{port}{path}", timeout=5) as reply:
+        return reply.read().decode()
+    return ""
 
 
 def start(stack, folder, name, *arguments, **options):
@@ -30,12 +37,13 @@ def start(stack, folder, name, *arguments, **options):
 
 
 class ControlPlane(ExitStack):
-    def __init__(self, folder, crds, address="127.0.0.1"):
+    def __init__(self, folder, crds, address="127.0.0.1", port=None):
         super().__init__()
-        self.folder, self._crds, self.port = folder, crds, free_port()
+        self.folder, self._crds, self.port = folder, crds, port or free_port()
         self.server, self._address = f"https://{address}:{self.port}", address
-        self.admin = self.write_config(folder / "admin", token := secrets.token_hex(), "default")
-        (folder / "tokens").write_text(f"{token},admin,0,system:masters\n")
+        self.token, self.authority = secrets.token_hex(), folder / "certificates/apiserver.crt"
+        self.admin = self.write_config(folder / "admin", self.token, "default")
+        (folder / "tokens").write_text(f"{self.token},admin,0,system:masters\n")
 
     def launch(self):
         key, self._etcd, peer = self.folder / "key", *(f"http://127.0.0.1:{free_port()}" for _ in range(2))
@@ -68,7 +76,7 @@ class ControlPlane(ExitStack):
         until(lambda: not self.attempt("get", "--raw", "/readyz").returncode, 120)
 
     def write_config(self, file, token, namespace):
-        cluster = {"server": self.server, "certificate-authority": str(self.folder / "certificates/apiserver.crt")}
+        cluster = {"server": self.server, "certificate-authority": str(self.authority)}
         parts = {"cluster": cluster, "user": {"token": token}}
         parts["context"] = {"cluster": "test", "user": "test", "namespace": namespace}
         config = {f"{kind}s": [{"name": "test", kind: part}] for kind, part in parts.items()}
