@@ -39,7 +39,7 @@ test: install
 test-cluster: install
 	$(BIN)/pytest -q -m cluster $(ARGS)
 
-# Needs chromium on PATH, and downloads SmolVLM-256M and -500M.
+# Needs chromium on PATH, and downloads five small models.
 test-release: install
 	$(BIN)/pytest -q -m release $(ARGS)
 

@@ -27,7 +27,7 @@ from stillhouse.engine.gradients import accumulate
 from stillhouse.engine.objective import Step
 from stillhouse.engine.optimizer import Optimizer
 from stillhouse.engine.parallelism import choose_spread
-from stillhouse.models.flops import Flops
+from stillhouse.models.flops import TextFlops
 from stillhouse.models.generation import generate
 from stillhouse.models.hardware import native_precision, peak_flops, peak_memory, pick_device
 from stillhouse.models.loading import quieten_libraries
@@ -155,7 +155,7 @@ def measure_speed(scratch: Path, shape: str, batch: int, steps: int, peak: float
     peak = peak or peak_flops(model.device, model.dtype) / 1e12
     warm_up, *batches = (random_samples(batch, [1], 200, seed) for seed in range(steps + 1))
     for title, work in (("", [warm_up]), ("cold cache", batches), ("warm cache", batches)):
-        tiles, start = model.features.tiles_encoded, time.perf_counter()
+        before, start = model.features.flops, time.perf_counter()
         for step in ahead(objective.prepare, work):
             mean_loss(step, optimizer.backward)
             optimizer.step(1e-4)
@@ -163,7 +163,8 @@ def measure_speed(scratch: Path, shape: str, batch: int, steps: int, peak: float
             torch.cuda.synchronize()
         seconds = time.perf_counter() - start
         sequences = [model.renderer.render(sample) for samples in work for sample in samples]
-        speed = Flops(model).of(sequences, model.features.tiles_encoded - tiles, 0) / seconds / 1e12
+        text = TextFlops(model.renderer.family, model.decoder, model.head).of(sequences)
+        speed = (text + model.features.flops - before) / seconds / 1e12
         if title:
             print(
                 f"{shape}, {title}: {sum(map(len, sequences)) / seconds:,.0f} tokens/s, "

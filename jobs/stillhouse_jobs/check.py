@@ -25,6 +25,7 @@ def check(run: Run) -> None:
     for title, model in models.items():
         revision = f" at {model.files.revision}" if model.files.revision else ""
         say(f"{title}: {model.files.path}{revision}, for up to {model.renderer.context_length:,} tokens.")
+        say(f"  Its {model.require_matching_weights():,} tensors match the model. {model}.")
 
     for data in [run.train_data, *([run.eval_data] if run.recipe.data.eval else [])]:
         _describe(run.usable(data), with_hints=run.distill is not None)

@@ -1,9 +1,10 @@
-"""SmolVLM with its published weights."""
+"""Models with their published weights."""
 
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
+from tests.families.checks import Case, assert_same_answers, assert_same_logits
 from tests.support.reference import Reference, kl, with_hints
 from tests.support.rows import MIXED, as_json
 from tests.support.training import samples_of
@@ -41,3 +42,20 @@ def test_the_500m_model_teaches_the_256m_one(project):
         expected = Reference(LARGE, do_image_splitting=False).loss(list(map(with_hints, ROWS))).item()
     assert metrics["teacher"]["loss"] == pytest.approx(expected, rel=1e-4)
     assert metrics["trained"]["kl_closed"] > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "processor"),
+    [
+        ("idefics3", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", {"do_image_splitting": False}),
+        ("qwen3", "HuggingFaceTB/SmolLM2-135M-Instruct", {}),
+        ("gpt2", "distilbert/distilgpt2", {}),
+    ],
+    ids=["SmolVLM2", "SmolLM2", "DistilGPT2"],
+)
+@torch.no_grad()
+def test_other_published_models_match_transformers(project, family, name, processor):
+    case = Case(family, name, project, processor)
+    assert "tensors match the model" in project("check", *case.settings)
+    assert_same_logits(case, tolerance=1e-3)
+    assert_same_answers(case)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stillhouse.engine.feed import Batch
 from stillhouse.engine.gradients import Sums
-from stillhouse.models.flops import Flops
+from stillhouse.models.flops import TextFlops
 from stillhouse.models.hardware import peak_flops, peak_memory
 from stillhouse.models.model import Model
 from stillhouse.ranks.group import Group
@@ -25,7 +25,9 @@ _WAITS = ("data_wait_seconds", "checkpoint_wait_seconds")
 class Figures:
     def __init__(self, model: Model, group: Group, sources: list[str], peak_tflops: float | None) -> None:
         self._model, self._group, self._sources = model, group, sources
-        self._flops = Flops(model)
+        self._flops = TextFlops(model.renderer.family, model.decoder, model.head)
+        family = model.renderer.family
+        self._for_pictures = sorted(set(family.idle_without_pictures) & set(map(family.group_of, model.trainable)))
         peak = peak_tflops * 1e12 if peak_tflops else peak_flops(model.device, model.dtype)
         self._peak = float(group.table([peak]).sum())
         self._stalled = 0.0
@@ -64,14 +66,14 @@ class Figures:
         return {"loss": loss, **overall, "source_loss": by_source}
 
     def idle_groups(self, batch: Batch) -> list[schema.Group]:
-        live = [stage.group for stage in self._model.features.live]
-        return [] if not live or self._group.any(any(s.slots for s in batch.step.sequences)) else live
+        groups = self._for_pictures
+        return [] if not groups or self._group.any(any(s.slots for s in batch.step.sequences)) else groups
 
     def speed(self, batch: Batch) -> dict[str, Any]:
         """Since the step before ended, so a checkpoint's stall counts."""
         sequences, now = batch.step.sequences, self._meters()
-        (seconds, waited, stalled, *tiles), self._before = now - self._before, now
-        flops, memory = self._flops.of(sequences, *map(int, tiles)), peak_memory(self._model.device)
+        (seconds, waited, stalled, on_pictures), self._before = now - self._before, now
+        flops, memory = self._flops.of(sequences) + on_pictures, peak_memory(self._model.device)
         table = self._group.table([sum(map(len, sequences)), flops, seconds, waited, stalled, memory])
         tokens, flops = table[:, :2].sum(axis=0).tolist()
         seconds, waited, stalled, memory = table[:, 2:].max(axis=0).tolist()
@@ -86,9 +88,8 @@ class Figures:
         }
 
     def _meters(self) -> NDArray[np.float64]:
-        features = self._model.features
         seconds = [time.monotonic(), self._model.waiting.seconds, self._stalled]
-        return np.array([*seconds, features.tiles_encoded, features.tiles_live])
+        return np.array([*seconds, self._model.features.flops])
 
 
 def export_line(line: dict[str, Any]) -> None:

@@ -4,14 +4,13 @@ import torch
 
 from stillhouse.engine.spread import Replicated, Spread
 from stillhouse.errors import InputError
+from stillhouse.models.estimates import state_bytes
 from stillhouse.models.family import Network
 from stillhouse.models.hardware import memory_for_each, pick_device
 from stillhouse.ranks.group import Group, start_collectives
 from stillhouse.ranks.team import Team
 from stillhouse.recipe.schema import Parallelism, Train
 
-_BYTES_TO_TRAIN = 18
-"""For each trainable parameter: weight, gradient and two moments in float32, and a 16-bit copy."""
 _SHARE_FOR_STATE = 0.6
 """Of a device's memory. Activations need the rest."""
 
@@ -36,9 +35,8 @@ def choose_spread(team: Team, settings: Train, network: Network, dtype: torch.dt
     if kind == "hybrid" and len(node_sizes) > 1:
         raise InputError("train.parallelism: hybrid needs the same number of ranks on every node.")
     if kind == "auto":
-        state = sum(p.numel() * (_BYTES_TO_TRAIN if p.requires_grad else dtype.itemsize) for p in network.parameters())
         memory = min(team.gather(memory_for_each(device, team.local_size)))
-        kind = "sharded" if on_host else by_size(state, memory, node_ranks, team.size)
+        kind = "sharded" if on_host else by_size(state_bytes(network, dtype), memory, node_ranks, team.size)
     shards = {"replicated": 1, "hybrid": node_ranks, "sharded": team.size}[kind]
     if shards > 1 or on_host:
         from stillhouse.engine.sharding import Sharded

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from stillhouse.models.files import ModelFiles
+from stillhouse.models.files import CONFIGURATIONS, ModelFiles
 from stillhouse.models.model import Model
 from stillhouse.store import StorePath
 from stillhouse.store.publishing import publish
@@ -22,9 +22,6 @@ def export(model: Model, base: ModelFiles, merged: StorePath, adapter: StorePath
         network = model.adapters.merge_and_unload()
     for weight in network.parameters():
         weight.data = weight.data.to(model.dtype)
-    for config in (network.config, *(getattr(network.config, name) for name in network.config.sub_configs)):
-        config.dtype = model.dtype
     with tempfile.TemporaryDirectory() as folder:
-        network.save_pretrained(folder)
-        model.renderer.family.processor.save_pretrained(folder)
-        publish(Path(folder), merged, last=["config.json"])
+        model.renderer.family.save(network, model.dtype, base.folder(weights=True), Path(folder))
+        publish(Path(folder), merged, last=CONFIGURATIONS)

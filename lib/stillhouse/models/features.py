@@ -14,7 +14,8 @@ from stillhouse.background import parallel
 from stillhouse.data.images import DECODING_VERSION, Picture
 from stillhouse.digests import digest
 from stillhouse.models.cache import FeatureCache
-from stillhouse.models.family import Family, Network, Stage
+from stillhouse.models.family import Family, Grid, Network, Stage, is_trainable
+from stillhouse.models.flops import StageFlops
 from stillhouse.models.hardware import to_device
 from stillhouse.models.onednn import prepack
 from stillhouse.telemetry import metrics
@@ -25,13 +26,10 @@ BLANK = Picture(b"P5 16 1 255 " + bytes(16))
 @dataclass(frozen=True)
 class Media:
     digest: str
+    grid: Grid
     tensor: Tensor
     encoded: bool
     """Whether it has been through the frozen stages. If not, it is pixels."""
-
-
-def is_trainable(module: torch.nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def split_stages(family: Family, network: Network) -> tuple[list[Stage], list[Stage]]:
@@ -48,10 +46,11 @@ class Features:
         self.frozen, self.live = split_stages(family, network)
         self.tiles_encoded = 0
         """By the frozen stages, so far."""
-        self.tiles_live = 0
-        """That have been through the other stages, so far."""
-        self._family, self._dtype, self._device, self._cache = family, dtype, device, cache
-        self._key = self._fingerprint() if cache.enabled else ""
+        self.flops = 0
+        """Of all stages, so far."""
+        self._costs = {stage: StageFlops(stage, stage in self.live) for stage in (*self.frozen, *self.live)}
+        self._family, self._network, self._dtype, self._device, self._cache = family, network, dtype, device, cache
+        self._key = self._fingerprint() if cache.enabled and self.frozen else ""
         self._decoded = WeakValueDictionary[str, Media]()  # What the packs in flight hold.
         # One tile at a time stays in a CPU's cache.
         self._tiles_at_once = 64 if device.type == "cuda" else 1
@@ -62,28 +61,33 @@ class Features:
 
     def embed(self, media: list[Media], in_one_call: bool = False) -> Tensor:
         """One row for each image token, in order."""
-        hidden = torch.cat([to_device(tensor, self._device) for tensor in self._through_frozen(media)])
-        self.tiles_live += len(hidden)
-        for stage in self.live:
-            hidden = self._run(stage, hidden) if stage.attention_width and not in_one_call else stage.run(hidden)
-        return hidden.flatten(0, -2)
+        tiles = self._through_frozen(media)
+        self.flops += sum(self._costs[stage].of(len(each)) for stage in self.live for each in tiles)
+        return self._through_live(tiles, [item.grid for item in media], in_one_call)
 
     def touch(self) -> Tensor:
         """Zero, by way of one call to every stage that is not frozen."""
-        hidden = self._blank
-        for stage in self.live:
-            hidden = stage.run(hidden)
-        return 0 * hidden.flatten()[0]
+        return 0 * self._through_live(*self._blank, in_one_call=True).flatten()[0]
 
     @cached_property
-    def _blank(self) -> Tensor:
-        return to_device(self._through_frozen([self._load(BLANK)])[0][:1], self._device)
+    def _blank(self) -> tuple[list[Tensor], list[Grid]]:
+        media = self._load(BLANK)
+        return self._through_frozen([media]), [media.grid]
+
+    def _through_live(self, tiles: list[Tensor], grids: list[Grid], in_one_call: bool) -> Tensor:
+        sizes, hidden = list(map(len, tiles)), torch.cat([to_device(each, self._device) for each in tiles])
+        for stage in self.live:
+            in_parts = stage.attention_width and not in_one_call
+            hidden = self._run(stage, hidden, sizes, grids) if in_parts else stage.run(hidden, grids)
+        pictures = zip(hidden.split(sizes), grids, strict=True)
+        return torch.cat([self._family.arrange(self._network, *picture) for picture in pictures])
 
     def _load(self, picture: Picture) -> Media:
+        grid = self._family.grid(picture)
         if (features := self._cached(picture.digest)) is not None:
-            return Media(picture.digest, features, encoded=True)
+            return Media(picture.digest, grid, features, encoded=True)
         if (media := self._decoded.get(picture.digest)) is None:
-            media = Media(picture.digest, self._family.pixels(picture).to(self._dtype), encoded=not self.frozen)
+            media = Media(picture.digest, grid, self._family.pixels(picture).to(self._dtype), encoded=not self.frozen)
             self._decoded[picture.digest] = media
         return media
 
@@ -102,19 +106,24 @@ class Features:
             hidden = torch.cat([to_device(item.tensor, self._device) for item in fresh])
             if not self.tiles_encoded:
                 for stage in self.frozen:
-                    prepack(stage.module, stage.tokens_per_tile)
+                    prepack(stage.module, stage.tokens_per_tile * (len(fresh[0].tensor) if stage.whole_pictures else 1))
+            sizes = [len(item.tensor) for item in fresh]
             self.tiles_encoded += len(hidden)
+            self.flops += sum(self._costs[stage].of(size) for stage in self.frozen for size in sizes)
             # Without autocast, so that the result does not depend on what else is trained.
             with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
                 for stage in self.frozen:
-                    hidden = self._run(stage, hidden)
-            outputs = hidden.split([len(item.tensor) for item in fresh])
-            ready |= {item.digest: output for item, output in zip(fresh, outputs, strict=True)}
+                    hidden = self._run(stage, hidden, sizes, [item.grid for item in fresh])
+            ready |= {item.digest: output for item, output in zip(fresh, hidden.split(sizes), strict=True)}
             list(parallel(lambda item: self._cache.put(self._key, item.digest, ready[item.digest]), fresh))
         return [ready[item.digest] for item in media]
 
-    def _run(self, stage: Stage, hidden: Tensor) -> Tensor:
-        return torch.cat([stage.run(tiles) for tiles in hidden.split(self._tiles_at_once)])
+    def _run(self, stage: Stage, hidden: Tensor, sizes: list[int], grids: list[Grid]) -> Tensor:
+        if not stage.whole_pictures:
+            return torch.cat([stage.run(tiles, []) for tiles in hidden.split(self._tiles_at_once)])
+        if self._device.type == "cuda":
+            return stage.run(hidden, grids)
+        return torch.cat([stage.run(tiles, [grid]) for tiles, grid in zip(hidden.split(sizes), grids, strict=True)])
 
     def _fingerprint(self) -> str:
         weights = hashlib.sha256()

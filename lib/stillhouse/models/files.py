@@ -12,11 +12,14 @@ from filelock import FileLock
 from stillhouse.background import parallel
 from stillhouse.digests import digest, file_digest
 from stillhouse.errors import InputError, InterruptionError, gist
+from stillhouse.models.weights import Shapes, read_shapes
 from stillhouse.store import Entry, LocalPath, StorePath, locate, read_document, write_document
 from stillhouse.telemetry import log
 
 _SETTINGS = (".json", ".txt", ".jinja", ".model")
 _WEIGHTS = ".safetensors"
+CONFIGURATIONS = ("config.json", "llm_config.json", "vit_config.json")
+"""A model has the first, or the other two if it is BAGEL."""
 
 
 def cache_folder() -> Path:
@@ -36,6 +39,13 @@ class ModelFiles(ABC):
         """A local folder with the settings and the tokenizer, and with the weights if asked."""
 
     @abstractmethod
+    def weight_files(self) -> list[str]: ...
+
+    @abstractmethod
+    def shapes(self, name: str) -> Shapes:
+        """From the header of one of those files, without fetching the rest."""
+
+    @abstractmethod
     def _stamp(self) -> str:
         """Cheap to get, and changes whenever a file does."""
 
@@ -45,14 +55,15 @@ class ModelFiles(ABC):
         if stored := read_document(place):
             return stored["digest"]
         folder = self.folder(weights=True)
-        result = digest(list(parallel(file_digest, [folder / "config.json", *sorted(folder.glob(f"*{_WEIGHTS}"))])))
+        files = [folder / name for name in CONFIGURATIONS if (folder / name).exists()]
+        result = digest(list(parallel(file_digest, [*files, *sorted(folder.glob(f"*{_WEIGHTS}"))])))
         write_document(place, {"path": self.path, "digest": result})
         return result
 
     def _require(self, names: Collection[str], weights: bool) -> None:
         if "adapter_config.json" in names and "config.json" not in names:
             raise InputError(f"{self.key}: {self.path} is an adapter. Name the merged model: a run's model folder.")
-        if "config.json" not in names:
+        if not any(name in names for name in CONFIGURATIONS):
             raise InputError(f"{self.key}: {self.path} has no config.json. Name a transformers model's folder.")
         if weights and not any(name.endswith(_WEIGHTS) for name in names):
             raise InputError(f"{self.key}: {self.path} has no {_WEIGHTS} weights. Save it with save_pretrained.")
@@ -75,6 +86,12 @@ class _InStore(ModelFiles):
 
     def _stamp(self) -> str:
         return digest(self.path, {name: (entry.size, entry.version) for name, entry in self._entries.items()})
+
+    def weight_files(self) -> list[str]:
+        return sorted(name for name in self._entries if name.endswith(_WEIGHTS))
+
+    def shapes(self, name: str) -> Shapes:
+        return read_shapes(self._entries[name].path, self._entries[name].size)
 
     def folder(self, weights: bool) -> Path:
         if isinstance(self._place, LocalPath):
@@ -106,6 +123,24 @@ class _OnHub(ModelFiles):
         if weights and not any(self._folder.glob(f"*{_WEIGHTS}")):
             log(f"Downloading the weights of {self.path}.")
         return self._fetch(weights=True) if weights else self._folder
+
+    def weight_files(self) -> list[str]:
+        from huggingface_hub import is_offline_mode, list_repo_files
+
+        with self._explained():
+            here = [file.name for file in self._folder.iterdir()]
+            names = here if is_offline_mode() else list_repo_files(self.path, revision=self.revision)
+        self._require(names, weights=True)
+        return sorted(name for name in names if name.endswith(_WEIGHTS) and "/" not in name)
+
+    def shapes(self, name: str) -> Shapes:
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        if (file := self._folder / name).exists():
+            return read_shapes(LocalPath(file), file.stat().st_size)
+        with self._explained():
+            header = parse_safetensors_file_metadata(self.path, name, revision=self.revision)
+        return {key: tuple(tensor.shape) for key, tensor in header.tensors.items()}
 
     def _fetch(self, weights: bool) -> Path:
         from huggingface_hub import snapshot_download

@@ -1,35 +1,50 @@
 """The arithmetic that training asks of a model, for MFU. Cached and recomputed work is not counted."""
 
-from torch import nn
+from collections import Counter
 
-from stillhouse.models.family import Stage
-from stillhouse.models.features import is_trainable
-from stillhouse.models.model import Model
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from stillhouse.models.family import Family, Stage, is_trainable
 from stillhouse.models.sequence import Sequence
 
 
-class Flops:
-    def __init__(self, model: Model) -> None:
-        config = model.renderer.family.config.get_text_config()
-        self._token = _products(model.decoder, backward=True)
-        self._scored = _products(model.head, backward=True)
-        # Two products over half of the square, and twice that going back.
-        self._pair = 6 * config.num_hidden_layers * config.hidden_size
-        self._frozen_tile = sum(_tile(stage, backward=False) for stage in model.features.frozen)
-        self._live_tile = sum(_tile(stage, backward=True) for stage in model.features.live)
+class TextFlops:
+    def __init__(self, family: Family, decoder: nn.Module, head: nn.Module) -> None:
+        config = family.text_config
+        self._token, self._scored = _products(decoder, backward=True), _products(head, backward=True)
+        heads = getattr(config, "num_attention_heads", 0)
+        # Two products for each pair of positions, and twice that going back.
+        self._pair = 12 * heads * (getattr(config, "head_dim", None) or config.hidden_size // max(1, heads))
+        window = getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        self._windows = Counter(window if "sliding" in kind else None for kind in kinds if "linear" not in kind)
 
-    def of(self, sequences: list[Sequence], tiles_encoded: int, tiles_live: int) -> int:
-        """One forward and backward pass, with the tiles that went through the frozen and the other stages."""
-        text = sum(len(s) * (self._token + len(s) * self._pair) + len(s.scored) * self._scored for s in sequences)
-        return text + tiles_encoded * self._frozen_tile + tiles_live * self._live_tile
+    def of(self, sequences: list[Sequence]) -> int:
+        """One forward and backward pass."""
+        return sum(
+            len(s) * self._token + self._pairs(len(s)) * self._pair // 2 + len(s.scored) * self._scored
+            for s in sequences
+        )
+
+    def _pairs(self, length: int) -> int:
+        """Twice their number, over all layers."""
+        unseen = {window: max(0, length - window) if window else 0 for window in self._windows}
+        return sum(layers * (length**2 - unseen[window] ** 2) for window, layers in self._windows.items())
 
 
-def _tile(stage: Stage, backward: bool) -> int:
-    attention = 4 * stage.attention_width * stage.tokens_per_tile * (3 if backward else 1)
-    return stage.tokens_per_tile * (_products(stage.module, backward) + attention)
+class StageFlops:
+    def __init__(self, stage: Stage, backward: bool) -> None:
+        self._stage, self._token = stage, _products(stage.module, backward)
+        self._pair = 4 * stage.attention_width * (3 if backward else 1)
+
+    def of(self, tiles: int) -> int:
+        """For one picture."""
+        tokens = tiles * self._stage.tokens_per_tile
+        return tokens * (self._token + self._pair * (tokens if self._stage.whole_pictures else tokens // tiles))
 
 
 def _products(module: nn.Module, backward: bool) -> int:
     """For one position: once forward, once more for the input's gradient, once more for the weight's."""
-    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d | Conv1D)]
     return sum(2 * layer.weight.numel() * (1 + backward + is_trainable(layer)) for layer in layers)

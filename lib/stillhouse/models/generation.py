@@ -1,14 +1,16 @@
 """Batched greedy generation: packed prefill, a key-value cache, and finished rows dropped."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from stillhouse.models.attention import Attend, PackedAttention, grouped_attention
-from stillhouse.models.model import Model
+from stillhouse.models.attention import Attend, grouped_attention
+from stillhouse.models.model import Carried, Model
 from stillhouse.models.pack import Pack
+from stillhouse.models.padded import PaddedModel
 from stillhouse.models.sequence import Sequence
 
 _GROWTH = 32
@@ -32,14 +34,13 @@ class KeyValueCache:
         self.lengths = model.put(torch.tensor(lengths))
 
     def prefill(self, pack: Pack, first_row: int) -> Attend:
-        lengths = list(map(len, pack.sequences))
-        packed = PackedAttention(lengths, self._model.device, self._model.dtype)
-        rows = self._model.put(first_row + (pack.positions == 0).cumsum(0) - 1)
-        positions = self._model.put(pack.positions)
+        packed = self._model.attention(pack)
+        rows = self._model.put(first_row + (pack.offsets == 0).cumsum(0) - 1)
+        positions = self._model.put(pack.offsets)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
             self._store(layer, rows, positions, key[0].transpose(0, 1), value[0].transpose(0, 1))
-            return packed(layer, query, key, value, scale)
+            return packed(layer, query, key, value, scale, window)
 
         return attend
 
@@ -48,13 +49,14 @@ class KeyValueCache:
         positions, self.lengths = self.lengths, self.lengths + 1
         self._longest += 1
         rows = torch.arange(len(positions), device=positions.device)
-        visible = (torch.arange(self._longest, device=positions.device) <= positions[:, None])[:, None, None]
+        age = (positions[:, None] - torch.arange(self._longest, device=positions.device))[:, None, None]
+        visible = cache(lambda window: (age >= 0) & (age < (window or self._longest)))
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
             keys, values = self._store(layer, rows, positions, key[:, :, 0], value[:, :, 0])[..., : self._longest, :]
             # The query heads that share a key head act as its positions, so no key is repeated.
             grouped = query.reshape(len(rows), key.shape[1], -1, query.shape[-1])
-            output = grouped_attention(grouped, keys, values, scale, attn_mask=visible)
+            output = grouped_attention(grouped, keys, values, scale, attn_mask=visible(window))
             return output.transpose(1, 2).reshape(len(rows), 1, -1, query.shape[-1])
 
         return attend
@@ -80,33 +82,40 @@ class KeyValueCache:
 @torch.no_grad()
 def generate(model: Model, prompts: list[Sequence], max_new_tokens: int, min_new_tokens: int = 0) -> list[Completion]:
     """Complete prompts made by `Sequence.prompt`, all in one batch. No media placeholder is ever chosen."""
-    family = model.renderer.family
     limits = [min(max_new_tokens, model.renderer.context_length - len(prompt)) for prompt in prompts]
-    cache = KeyValueCache(model, list(map(len, prompts)))
-    states: list[Tensor] = []
+    if isinstance(model, PaddedModel):
+        written = model.complete(prompts, limits, min_new_tokens)
+    else:
+        written = _complete(model, prompts, limits, min_new_tokens)
+    return [Completion(ids[:-1], True) if ids[-1] in model.stop_tokens else Completion(ids, False) for ids in written]
+
+
+def _complete(model: Model, prompts: list[Sequence], limits: list[int], min_new_tokens: int) -> list[list[int]]:
+    stored, states, carried = KeyValueCache(model, list(map(len, prompts))), list[Tensor](), Carried()
     for pack in model.packs(prompts):
-        states.append(model.hidden(pack, cache.prefill(pack, first_row=sum(map(len, states)))))
-    hidden = torch.cat(states)
+        states.append(model.hidden(pack, stored.prefill(pack, first_row=sum(map(len, states))), carried))
+    hidden, inputs = torch.cat(states), {key: torch.cat([each[key] for each in carried]) for key in carried[0]}
+    inputs["position_ids"] = model.put(torch.tensor([[model.renderer.family.positions(p).max()] for p in prompts]))
 
     written: list[list[int]] = [[] for _ in prompts]
     active = list(range(len(prompts)))
     while True:
         logits = model.logits(hidden)[:, : model.renderer.vocabulary_size]
-        logits[:, family.image_token] = -torch.inf
-        if len(written[active[0]]) < min_new_tokens:
-            logits[:, family.end_token] = -torch.inf
+        for token in model.banned_tokens + model.stop_tokens * (len(written[active[0]]) < min_new_tokens):
+            logits[:, token] = -torch.inf
         tokens = logits.argmax(-1)
         going_on = []
         for place, (row, token) in enumerate(zip(active, tokens.tolist(), strict=True)):
             written[row].append(token)
-            if token != family.end_token and len(written[row]) < limits[row]:
+            if token not in model.stop_tokens and len(written[row]) < limits[row]:
                 going_on.append(place)
         if not going_on:
-            break
+            return written
         if len(going_on) < len(active):
             kept = model.put(torch.tensor(going_on))
             active, tokens = [active[place] for place in going_on], tokens[kept]
-            cache.keep(kept)
-        embeddings, positions = model.network.get_input_embeddings()(tokens), cache.lengths
-        hidden = model.decode(embeddings[:, None], positions[:, None], cache.extend())[:, 0]
-    return [Completion(ids[:-1], True) if ids[-1] == family.end_token else Completion(ids, False) for ids in written]
+            inputs = {key: value[kept] for key, value in inputs.items()}
+            stored.keep(kept)
+        inputs["position_ids"] = inputs["position_ids"] + 1
+        embeddings = model.network.get_input_embeddings()(tokens)[:, None]
+        hidden = model.decode(inputs | {"inputs_embeds": embeddings}, stored.extend())[:, 0]

@@ -9,24 +9,25 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.utils import logging
 
+from stillhouse.background import parallel
 from stillhouse.errors import InputError, gist, suggest
-from stillhouse.models.attention import IMPLEMENTATION
 from stillhouse.models.cache import FeatureCache
-from stillhouse.models.family import Family, Network
+from stillhouse.models.families import open_family
+from stillhouse.models.family import Network
 from stillhouse.models.features import BLANK
 from stillhouse.models.files import ModelFiles
 from stillhouse.models.hardware import pick_device
-from stillhouse.models.idefics3 import Idefics3
 from stillhouse.models.model import Model
+from stillhouse.models.padded import PaddedModel
 from stillhouse.models.placement import Placement
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.tuning import make_trainable
+from stillhouse.models.weights import WeightsError
 from stillhouse.recipe.schema import Precision, Student, Train
+from stillhouse.telemetry import log
 
-FAMILIES: dict[str, type[Family]] = {"idefics3": Idefics3}
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
@@ -44,27 +45,27 @@ class Pretrained:
         self.files = files
         folder = files.folder(weights=False)
         with self._explained():
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            if config.model_type not in FAMILIES:
-                raise InputError(
-                    f"{files.key}: {files.path} is of type {config.model_type!r}. "
-                    f"The supported types are: {', '.join(FAMILIES)}."
-                )
-            self.family = FAMILIES[config.model_type](folder, config, processor)
+            self.family = open_family(folder, processor)
             known = self.family.processor_keys()
             for key in processor.keys() - known:
                 section = files.key.removesuffix(".path")
                 raise InputError(f"{section}.processor: unknown key {key!r}. {suggest(key, known)}")
-            self.family.pixels(BLANK)  # A wrong setting shows only when the processor runs.
-        if not self.family.processor.chat_template:
-            raise InputError(f"{files.key}: {files.path} has no chat template. Add its chat_template.jinja.")
-        self.renderer = Renderer(self.family)
+            if self.family.packs and self.family.marker:
+                self.family.pixels(BLANK)  # A wrong setting shows only when the processor runs.
+            self.renderer = Renderer(self.family)
+        self._model_class = Model if self.family.packs else PaddedModel
+
+    def __str__(self) -> str:
+        """Which path it takes."""
+        name = type(self.family).__name__
+        path = "packed" if self.family.packs else "in padded batches of similar length, without the feature cache"
+        return f"It runs through the {name} adapter, {path}"
 
     def load(self, precision: Precision, cache: FeatureCache, pack_tokens: int | None = None) -> Model:
         """For scoring and generating."""
         dtype, placement = getattr(torch, precision), Placement(pick_device())
         network = self._network(dtype).to(placement.device)
-        return Model(self.renderer, network, dtype, cache, placement, pack_tokens=pack_tokens)
+        return self._model_class(self.renderer, network, dtype, cache, placement, pack_tokens=pack_tokens)
 
     def load_trainable(
         self,
@@ -83,18 +84,26 @@ class Pretrained:
             network.activation_checkpointing_enable(every_n_layers=int(train.activation_checkpointing))
         placement = choose(network, dtype)
         placement.place(network.train(), self.family, dtype)
-        return Model(self.renderer, network, dtype, cache, placement, adapters, train.micro_batch_tokens)
+        return self._model_class(self.renderer, network, dtype, cache, placement, adapters, train.micro_batch_tokens)
 
     def outline(self) -> Network:
         """The network's structure, without weights."""
-        with torch.device("meta"):
-            return AutoModelForImageTextToText.from_config(self.family.config).requires_grad_(False)
+        with self._explained():
+            return self.family.outline().requires_grad_(False)
+
+    def require_matching_weights(self) -> int:
+        """Compare the files' headers with the model. Returns the number of tensors."""
+        with self._explained():
+            headers = parallel(self.files.shapes, self.family.weight_files(self.files.weight_files()))
+            shapes = {name: shape for header in headers for name, shape in header.items()}
+            self.family.require_shapes(shapes)
+        return len(shapes)
 
     def _stored_type(self) -> torch.dtype:
         """The narrowest that holds every weight exactly."""
-        types = set()
-        for file in self.files.folder(weights=True).glob("*.safetensors"):
-            with self._explained(), safe_open(file, "pt") as weights:
+        types, folder = set(), self.files.folder(weights=True)
+        for file in self.family.weight_files([file.name for file in folder.glob("*.safetensors")]):
+            with self._explained(), safe_open(folder / file, "pt") as weights:
                 names = weights.keys()
                 types |= {_STORED_TYPES.get(weights.get_slice(name).get_dtype()) for name in names}
         floats = [kind for kind in types if kind]
@@ -103,27 +112,19 @@ class Pretrained:
     def _network(self, dtype: torch.dtype) -> Network:
         gc.collect()  # An earlier model may hang on reference cycles, and this one needs its memory.
         folder = self.files.folder(weights=True)
+        log(f"Loading {self.files.path}. {self}.")
         with self._explained():
-            network, report = AutoModelForImageTextToText.from_pretrained(
-                folder,
-                dtype=dtype,
-                attn_implementation=IMPLEMENTATION,
-                use_safetensors=True,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-        if wrong := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
-            raise InputError(
-                f"{self.files.key}: {len(wrong)} tensors of {self.files.path} are missing or have the wrong "
-                f"shape, such as {wrong[0]}. Fetch or save the model again."
-            )
-        return network.requires_grad_(False)
+            return self.family.load(folder, dtype).requires_grad_(False)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, TypeError, StrictDataclassError, SafetensorError) as error:
+        except WeightsError as error:
+            raise InputError(
+                f"{self.files.key}: in {self.files.path}, {error}. Fetch or save the model again."
+            ) from error
+        except (OSError, ValueError, TypeError, KeyError, ImportError, StrictDataclassError, SafetensorError) as error:
             raise InputError(
                 f"{self.files.key}: cannot load {self.files.path}: {gist(error)} "
                 "Check the processor's settings, and that the model was saved whole with its processor."

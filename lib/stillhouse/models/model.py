@@ -11,6 +11,7 @@ from torch import Tensor
 from stillhouse.background import Waiting, ahead
 from stillhouse.models.attention import Attend, PackedAttention
 from stillhouse.models.cache import FeatureCache
+from stillhouse.models.estimates import activations_per_token
 from stillhouse.models.family import Network
 from stillhouse.models.features import Features
 from stillhouse.models.hardware import to_device
@@ -21,6 +22,8 @@ from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}
+
+Carried = list[dict[str, Tensor]]
 
 
 class Model:
@@ -37,15 +40,19 @@ class Model:
         """`dtype` is that of the arithmetic. `adapters` is peft's wrapper, if the network has any."""
         self.renderer, self.network, self.dtype, self.adapters = renderer, network, dtype, adapters
         self.placement, self.device = placement, placement.device
-        self.decoder = renderer.family.decoder(network)
-        self.head = network.get_output_embeddings()
-        self.features = Features(renderer.family, network, dtype, self.device, cache)
+        family = renderer.family
+        self.decoder, self.head = family.decoder(network), network.get_output_embeddings()
+        self.vocabulary_rows = sum(len(weight) for weight in self.head.parameters() if weight.ndim == 2)
+        """Of the head, with those that only pad it."""
+        self.stop_tokens = sorted({family.end_token, family.tokenizer.eos_token_id} - {None})
+        self.banned_tokens = sorted(token for token in family.media_tokens if token < self.vocabulary_rows)
+        self.features = Features(family, network, dtype, self.device, cache)
         self.trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self.waiting = Waiting()
         self.pack_tokens = pack_tokens or self._default_pack_tokens()
         self._autocast = any(p.dtype != dtype and "lora_" not in name for name, p in self.trainable.items())
         self._rest_frozen_stages()
-        if not self.trainable:
+        if family.packs and not self.trainable:
             prepack(self.decoder, self.pack_tokens)
             prepack(self.head, 64)
 
@@ -56,29 +63,33 @@ class Model:
     def split(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         return split_evenly(sequences, self.cost, self.pack_tokens)
 
-    def hidden(self, pack: Pack, attend: Attend | None = None) -> Tensor:
-        """Final hidden states at the pack's scored positions."""
-        return self.placement.run_pass(lambda: self._hidden(pack, attend))
+    def pack(self, sequences: list[Sequence]) -> Pack:
+        return make_pack(sequences, self.renderer.family, self.features)
+
+    def hidden(self, pack: Pack, attend: Attend | None = None, carried: Carried | None = None) -> Tensor:
+        """Final hidden states at the pack's scored positions. What later tokens need is added to `carried`."""
+        return self.placement.run_pass(lambda: self._hidden(pack, attend, carried))
+
+    def attention(self, pack: Pack) -> Attend:
+        return PackedAttention(list(map(len, pack.sequences)), self.device, self.dtype, pack.blocks)
 
     def idle_pass(self) -> None:
         """A pass and its backward pass that call every module and add nothing to any gradient."""
-        filler = Sequence(np.zeros(2, np.int64), np.zeros(1, np.int64), np.zeros(1, bool), 1, ())
-        for logits, _, _ in self.scored_logits(iter([make_pack([filler], self.features)])):
+        filler = Sequence(np.full(2, self.renderer.family.end_token), np.zeros(1, np.int64), np.zeros(1, bool), 1, ())
+        for logits, _, _ in self.scored_logits(iter([self.pack([filler])])):
             if logits.requires_grad:
                 (0 * logits[0, 0]).backward()
 
-    def _hidden(self, pack: Pack, attend: Attend | None) -> Tensor:
-        ids, positions, scored = (self.put(tensor) for tensor in (pack.ids, pack.positions, pack.scored))
-        embeddings = self.network.get_input_embeddings()(ids)
-        if pack.media:
-            with self._arithmetic():
-                fillers = self.features.embed(pack.media, self.placement.in_lockstep)[self.put(pack.fillers)]
-            embeddings = embeddings.index_copy(0, self.put(pack.slots), fillers.to(embeddings.dtype))
-        elif self.placement.in_lockstep and self.features.live:
-            with self._arithmetic():
-                embeddings = embeddings + self.features.touch()
-        attend = attend or PackedAttention(list(map(len, pack.sequences)), self.device, self.dtype)
-        return self.decode(embeddings[None], positions[None], attend)[0, scored]
+    def _hidden(self, pack: Pack, attend: Attend | None, carried: Carried | None) -> Tensor:
+        family, in_lockstep = self.renderer.family, self.placement.in_lockstep
+        with self.arithmetic():
+            fillers = self.features.embed(pack.media, in_lockstep)[self.put(pack.fillers)] if pack.media else None
+            inputs = family.inputs(self.network, pack, fillers, self.put)
+            if in_lockstep and self.features.live and not pack.media:
+                inputs["inputs_embeds"] = inputs["inputs_embeds"] + self.features.touch()
+        if carried is not None:
+            carried.append(family.carried(inputs))
+        return self.decode(inputs, attend or self.attention(pack))[0, self.put(pack.scored)]
 
     def hidden_states(self, sequences: list[Sequence], first: int = 0) -> Iterator[Tensor]:
         """`hidden` for each sequence from `first` on, without gradients.
@@ -94,13 +105,12 @@ class Model:
             yield from hidden.split([len(sequence.scored) for sequence in pack.sequences])[first:]
             first = 0
 
-    def decode(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        with self._arithmetic():
-            output = self.decoder(inputs_embeds=embeddings, position_ids=positions, use_cache=False, attend=attend)
-        return output.last_hidden_state
+    def decode(self, inputs: dict[str, Any], attend: Attend) -> Tensor:
+        with self.arithmetic():
+            return self.decoder(**inputs, use_cache=False, attend=attend).last_hidden_state
 
     def logits(self, hidden: Tensor) -> Tensor:
-        with self._arithmetic():
+        with self.arithmetic():
             return self.head(hidden).float()
 
     def log_probs(self, hidden: Tensor) -> Tensor:
@@ -109,7 +119,7 @@ class Model:
 
     def chunks(self, rows: int) -> list[slice]:
         """Runs of positions whose logits may exist at the same time."""
-        size = max(64, _LOGITS_AT_ONCE[self.device.type] // self.head.out_features)
+        size = max(64, _LOGITS_AT_ONCE[self.device.type] // self.vocabulary_rows)
         return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
     def scored_logits(self, packs: Iterator[Pack]) -> Iterator[tuple[Tensor, Tensor, slice]]:
@@ -148,29 +158,23 @@ class Model:
             stage.module.eval()
 
     def _packed(self, groups: list[list[Sequence]]) -> Iterator[Pack]:
-        return self.waiting.timed(ahead(lambda group: make_pack(group, self.features), groups))
+        return self.waiting.timed(ahead(self.pack, groups))
 
-    def _arithmetic(self) -> AbstractContextManager[Any]:
+    def arithmetic(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self._autocast)
 
     def cost(self, sequence: Sequence) -> int:
         """Positions whose activations are kept, those of a trainable encoder included."""
-        stages = self.features.live
-        patches = sum(stage.tokens_per_tile for stage in stages if stage.attention_width)
+        patches = sum(stage.tokens_per_tile for stage in self.features.live if stage.attention_width)
         image_tokens = sum(len(slots.positions) for slots in sequence.slots)
-        return len(sequence) + (patches and image_tokens * patches // stages[-1].tokens_per_tile)
+        return len(sequence) + image_tokens * patches // self.renderer.family.slots_per_tile
 
     def _default_pack_tokens(self) -> int:
         if self.device.type == "cpu":
             return 1024  # Larger packs gain no speed.
         if not self.trainable:
             return 16384
-        config = self.renderer.family.config.get_text_config()
-        width = 20 * config.hidden_size + 4 * config.intermediate_size
-        layers = self.renderer.family.layers(self.decoder)
-        recomputed = sum(bool(layer.gradient_checkpointing) for layer in layers)
-        kept = min(len(layers), len(layers) - recomputed + 2)
-        per_token = (kept * width + recomputed * config.hidden_size) * self.dtype.itemsize
+        per_token = activations_per_token(self.renderer.family, self.decoder) * self.dtype.itemsize
         optimizer = 14 * sum(local(weight).numel() for weight in self.trainable.values() if weight.is_cuda)
         room = torch.cuda.mem_get_info(self.device)[0] - optimizer
         return min(16384, max(512, room // 2 // per_token))

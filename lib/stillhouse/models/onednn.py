@@ -13,7 +13,7 @@ def prepack(module: nn.Module, rows: int) -> None:
 
     The parameters stay as they are, for the export. The module has no gradient afterwards.
     """
-    layers: list[Any] = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
+    layers: list[Any] = [layer for layer in module.modules() if type(layer) is nn.Linear]
     if not all(layer.weight.dtype == torch.bfloat16 and layer.weight.is_cpu for layer in layers):
         return
     if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()):

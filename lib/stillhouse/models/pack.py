@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stillhouse.models.attention import Block
+from stillhouse.models.family import Family
 from stillhouse.models.features import Features, Media
 from stillhouse.models.sequence import Indices, Sequence
 
@@ -17,7 +19,11 @@ class Pack:
 
     sequences: list[Sequence]
     ids: Tensor
+    offsets: Tensor
+    """Each position's place in its sequence."""
     positions: Tensor
+    """Rotary ones, along the last axis."""
+    blocks: list[Block]
     scored: Tensor
     targets: Tensor
     media: list[Media]
@@ -28,7 +34,7 @@ class Pack:
     """For each slot, its row in the embeddings of `media`."""
 
 
-def make_pack(sequences: list[Sequence], features: Features) -> Pack:
+def make_pack(sequences: list[Sequence], family: Family, features: Features) -> Pack:
     starts = np.cumsum([0, *map(len, sequences[:-1])])
     pictures, first_rows, slots, fillers, rows = [], dict[str, int](), [], [], 0
     for start, sequence in zip(starts, sequences, strict=True):
@@ -42,7 +48,13 @@ def make_pack(sequences: list[Sequence], features: Features) -> Pack:
     return Pack(
         sequences,
         ids=_joined(sequence.ids[: len(sequence)] for sequence in sequences),
-        positions=_joined(np.arange(len(sequence)) for sequence in sequences),
+        offsets=_joined(np.arange(len(sequence)) for sequence in sequences),
+        positions=torch.from_numpy(np.concatenate(list(map(family.positions, sequences)), axis=-1)),
+        blocks=[
+            (first, first + start, first + stop)
+            for first, sequence in zip(starts.tolist(), sequences, strict=True)
+            for start, stop in family.blocks(sequence)
+        ],
         scored=_joined(start + sequence.scored for start, sequence in zip(starts, sequences, strict=True)),
         targets=_joined(sequence.targets for sequence in sequences),
         media=features.load(pictures),

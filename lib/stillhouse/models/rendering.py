@@ -2,98 +2,99 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
-from jinja2 import TemplateError
-from tokenizers import Tokenizer
 
 from stillhouse.data.images import DECODING_VERSION
-from stillhouse.data.sample import Sample, Text, Turn
+from stillhouse.data.sample import Image, Sample, Text, Turn
 from stillhouse.digests import digest
 from stillhouse.errors import RowError
+from stillhouse.models.chat import Message
 from stillhouse.models.family import Family
 from stillhouse.models.sequence import Indices, Sequence, Slots
+from stillhouse.models.tokens import Tokens
 
 RENDERING_VERSION = 1
 """Raise it when the same sample would give other tokens."""
 
-# Stands in for the first character of data that spells a special token. Readers refuse lone surrogates.
-_ESCAPE = "\ud800"
 _MAX_CHARACTERS_PER_TOKEN = 100
+_CONTEXT_WHERE_UNSTATED = 1 << 17
+
+
+@dataclass(frozen=True)
+class _Expansion:
+    """A picture's text, in which one image token stands for each run of them."""
+
+    spelt: str
+    runs: list[int]
 
 
 class Renderer:
     def __init__(self, family: Family) -> None:
-        self.family = family
-        self.context_length: int = family.config.get_text_config().max_position_embeddings
-        definition = family.processor.tokenizer.backend_tokenizer.to_str()
-        self._tokenizer = Tokenizer.from_str(definition)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._tokenizer.encode_special_tokens = True  # That is: as the text that spells them.
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._special = {token.content: number for number, token in added.items() if token.special}
-        self._special_pattern = re.compile("|".join(map(re.escape, sorted(self._special, key=len, reverse=True))))
-        self._initials = sorted({token[0] for token in self._special})
-        self._unescape = {ord(_ESCAPE) + number: initial for number, initial in enumerate(self._initials)}
-        self.vocabulary: dict[str, int] = self._tokenizer.get_vocab()
+        self.family, self._tokens = family, Tokens(family.tokenizer)
+        self.context_length: int = getattr(family.text_config, "max_position_embeddings", _CONTEXT_WHERE_UNSTATED)
+        self.vocabulary = self._tokens.vocabulary
         self.vocabulary_size = max(self.vocabulary.values()) + 1
         """Without the rows that only pad the head."""
         self.fingerprint = digest(
-            RENDERING_VERSION,
-            DECODING_VERSION,
-            definition,
-            family.processor.chat_template,
-            family.image_settings(),
+            RENDERING_VERSION, DECODING_VERSION, self._tokens.definition, family.chat.template, family.image_settings()
         )
+        self._shortened = lru_cache(256)(self._shorten)
 
     def render(self, sample: Sample, max_length: int | None = None) -> Sequence:
         """The targets are each assistant turn's text and end token. Nothing is ever cut off."""
-        limit = min(max_length or self.context_length, self.context_length)
+        family, limit = self.family, min(max_length or self.context_length, self.context_length)
         characters = sum(len(turn.text) for turn in sample.turns)
         if characters > limit * _MAX_CHARACTERS_PER_TOKEN or len(sample.turns) > limit // 2:
             raise self._too_long(f"{characters:,} characters in {len(sample.turns):,} turns", limit)
+        if sample.pictures and not family.marker:
+            raise RowError("The row has a picture, and the model reads only text.")
         messages = [self._message(turn) for turn in sample.turns]
-        text = self._template(messages)
-        ids, ends = self._tokenize(text)
+        expansions = [self._shortened(family.expand(picture)) for picture in sample.pictures]
+        text, spans = self._spell(family.chat.text(messages), expansions)
+        ids, ends = self._tokens.encode(text, family.chat.first_tokens)
+        is_image = ids == family.image_token
+        if len(spans) != len(expansions) or is_image.sum() != sum(len(each.runs) for each in expansions):
+            raise RowError("The model's chat template leaves out an image of this row.")
 
         # The turns' places follow from the prompts that generation would be given.
         supervised = np.zeros(len(ids), bool)
         start = stop = 0
         for number, turn in enumerate(sample.turns):
             if turn.role == "assistant":
-                prompt = self._template(messages[:number], add_generation_prompt=True)
-                start = int(ends.searchsorted(len(prompt), side="right"))
-                closing = np.flatnonzero(ids[start:] == self.family.end_token)
+                prompt, before = self._spell(family.chat.text(messages[:number], True), expansions)
+                inside = spans[len(before) :][: sum(isinstance(part, Image) for part in turn.parts)]
+                start, last = ends.searchsorted([len(prompt), inside[-1][1] if inside else len(prompt)], side="right")
+                closing = np.flatnonzero(ids[last:] == family.end_token)
                 if not text.startswith(prompt) or not closing.size:
                     raise RowError("The model's chat template does not mark off the assistant's turns.")
-                stop = start + int(closing[0]) + 1
+                stop = last + int(closing[0]) + 1
                 supervised[start:stop] = True
-        is_image = ids == self.family.image_token
-        supervised &= ~is_image
-        if is_image.sum() != len(sample.pictures):
-            raise RowError("The model's chat template leaves out an image of this row.")
+                if inside:  # Neither a picture nor what the template puts around it is a target.
+                    supervised[start : stop - 1] = ~np.isin(ids[start : stop - 1], self._tokens.special)
+                    for first, after in inside:
+                        supervised &= (np.roll(ends, 1) < first) | (ends > after)
+        supervised[stop:] = ids[stop:].tolist() == [family.tokenizer.eos_token_id]
 
         answer = np.zeros(len(ids), bool)
         answer[start : stop - 1] = True
         if span := _last_answer(text, int(ends[start - 1]), int(ends[stop - 1])):
             answer &= (ends > span[0]) & (np.roll(ends, 1) < span[1])
 
-        expansions = [self.family.expand(picture) for picture in sample.pictures]
         widths = np.ones(len(ids), np.int64)
-        widths[is_image] = [len(expansion) for expansion in expansions]
+        widths[is_image] = [run for expansion in expansions for run in expansion.runs]
         if widths.sum() > limit:
             raise self._too_long(f"{widths.sum():,} tokens", limit)
         places = widths.cumsum() - widths
-        expanded, slots = ids.repeat(widths), []
-        for picture, place, expansion in zip(sample.pictures, places[is_image], expansions, strict=True):
-            expanded[place : place + len(expansion)] = expansion
-            slots.append(Slots(picture, place + np.flatnonzero(np.equal(expansion, self.family.image_token))))
-        return Sequence(expanded, places[supervised] - 1, answer[supervised], int(places[start]), tuple(slots))
+        counts = np.cumsum([sum(expansion.runs) for expansion in expansions], dtype=np.int64)
+        filled: list[Indices] = np.split(np.flatnonzero(is_image.repeat(widths)), counts)
+        slots = tuple(map(Slots, sample.pictures, filled))
+        return Sequence(ids.repeat(widths), places[supervised] - 1, answer[supervised], int(places[start]), slots)
 
     def decode(self, ids: Iterable[int], special_tokens: bool = False) -> str:
-        return self._tokenizer.decode([int(token) for token in ids], skip_special_tokens=not special_tokens)
+        return self._tokens.decode(ids, special_tokens)
 
     def _too_long(self, size: str, limit: int) -> RowError:
         if limit < self.context_length:
@@ -103,7 +104,7 @@ class Renderer:
             "tokens on images through model.processor."
         )
 
-    def _message(self, turn: Turn) -> dict[str, Any]:
+    def _message(self, turn: Turn) -> Message:
         content: list[dict[str, str]] = []
         for part in turn.parts:
             if not isinstance(part, Text):
@@ -114,32 +115,24 @@ class Renderer:
                 content.append({"type": "text", "text": part.text})
         for item in content:
             if "text" in item:
-                item["text"] = self._special_pattern.sub(self._escape, item["text"])
+                item["text"] = self._tokens.escape(item["text"])
         return {"role": turn.role, "content": content}
 
-    def _escape(self, match: re.Match[str]) -> str:
-        return chr(ord(_ESCAPE) + self._initials.index(match[0][0])) + match[0][1:]
+    def _shorten(self, expansion: str) -> _Expansion:
+        token = self.decode([self.family.image_token or 0], special_tokens=True)
+        run = re.compile(f"(?:{re.escape(token)})+")
+        lengths = [len(found) // len(token) for found in run.findall(expansion)]
+        return _Expansion(self._tokens.spell(run.sub(lambda _: token, expansion)), lengths)
 
-    def _template(self, messages: list[dict[str, Any]], add_generation_prompt: bool = False) -> str:
-        try:
-            processor = self.family.processor
-            return processor.apply_chat_template(messages, add_generation_prompt=add_generation_prompt)
-        except TemplateError as error:
-            raise RowError(f"The model's chat template refuses this row: {error}") from error
-
-    def _tokenize(self, text: str) -> tuple[Indices, Indices]:
-        """Token ids, and the character at which each token ends. Only the template makes special tokens."""
-        ids, ends, done = [], [], 0
-        for special in (*self._special_pattern.finditer(text), None):
-            plain = text[done : special.start() if special else None].translate(self._unescape)
-            encoding = self._tokenizer.encode(plain, add_special_tokens=False)
-            ids += encoding.ids
-            ends += [done + end for _, end in encoding.offsets]
-            if special:
-                done = special.end()
-                ids.append(self._special[special[0]])
-                ends.append(done)
-        return np.array(ids), np.array(ends)
+    def _spell(self, templated: str, expansions: list[_Expansion]) -> tuple[str, list[tuple[int, int]]]:
+        """With its markers expanded, and where each picture then lies."""
+        marker = self.family.marker
+        text, *rest = map(self._tokens.spell, templated.split(marker, len(expansions)) if marker else [templated])
+        spans = []
+        for expansion, following in zip(expansions, rest, strict=False):
+            spans.append((len(text), len(text) + len(expansion.spelt)))
+            text += expansion.spelt + following
+        return text, spans
 
 
 def _last_answer(text: str, start: int, stop: int) -> tuple[int, int] | None:

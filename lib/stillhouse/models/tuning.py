@@ -1,15 +1,18 @@
 """Which parameters train: whole groups, or LoRA adapters on them. All of those are held in float32."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners import lora
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from stillhouse.errors import InputError, suggest
 from stillhouse.models.family import Family, Network
-from stillhouse.recipe.schema import Student
+from stillhouse.recipe.schema import Group, Student
 
 
 class FusedLora(lora.Linear):
@@ -27,22 +30,40 @@ class FusedLora(lora.Linear):
 
 def make_trainable(network: Network, family: Family, settings: Student, seed: int) -> Any:
     """Changes the network in place. Returns peft's wrapper if there are adapters, and None otherwise."""
-    groups = {group: modules for group, modules in family.groups.items() if group not in settings.freeze}
+    weights = {name: w for name, w in network.named_parameters() if family.group_of(name) not in settings.freeze}
+    if not weights:
+        raise InputError("model.freeze leaves nothing of this model to train. Remove language from it.")
     if settings.lora and (targets := lora_targets(network, family, settings)):
+        whole = [] if "projector" in settings.freeze else list(_projector(network, family))  # It is small.
         config = LoraConfig(
             r=settings.lora.rank,
             lora_alpha=settings.lora.alpha,
             lora_dropout=settings.lora.dropout,
             target_modules=targets,
-            modules_to_save=list(groups.get("projector", ())) or None,  # It is small, and trains whole.
+            modules_to_save=whole or None,
+            fan_in_fan_out=isinstance(network.get_submodule(targets[0]), Conv1D),
         )
         config._register_custom_module({nn.Linear: FusedLora})
         torch.manual_seed(seed)
         return get_peft_model(network, config)
-    for modules in groups.values():
-        for name in modules:
-            network.get_submodule(name).requires_grad_(True)
+    for weight in weights.values():
+        weight.requires_grad_(True)
     return None
+
+
+def _projector(module: nn.Module, family: Family, prefix: str = "") -> Iterator[str]:
+    """Its outermost modules that can be called."""
+    for name, child in module.named_children():
+        if family.group_of(prefix + name) == "projector" and not isinstance(child, nn.ModuleList):
+            yield prefix + name
+        else:
+            yield from _projector(child, family, f"{prefix}{name}.")
+
+
+def hidden_linear_layers(network: Network) -> list[str]:
+    """All but the head."""
+    head = set(network.get_output_embeddings().modules())
+    return [name for name, m in network.named_modules() if isinstance(m, nn.Linear | Conv1D) and m not in head]
 
 
 def lora_targets(network: Network, family: Family, settings: Student) -> list[str]:
@@ -50,12 +71,10 @@ def lora_targets(network: Network, family: Family, settings: Student) -> list[st
     if not settings.lora:
         return []
     wanted = settings.lora.targets or ()
-    linear = [name for name, module in network.named_modules() if isinstance(module, nn.Linear)]
-    towers = {
-        group: [name for name in linear if name.startswith(tuple(f"{module}." for module in modules))]
-        for group, modules in family.groups.items()
-        if group not in (*settings.freeze, "projector")
-    }
+    towers: dict[Group, list[str]] = defaultdict(list)
+    for name in hidden_linear_layers(network):
+        if (group := family.group_of(name)) not in (*settings.freeze, "projector"):
+            towers[group].append(name)
     layers = [name for names in towers.values() for name in names]
     for ending in wanted:
         if not any(name.endswith(f".{ending}") for name in layers):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from stillhouse.models.flops import Flops
+from stillhouse.models.flops import StageFlops, TextFlops
 from tests.support.ranks import Hook, pause, send
 from tests.support.reference import Reference
 from tests.support.rows import MIXED, as_json, plain_rows
@@ -34,7 +34,9 @@ def test_figures_cover_all_ranks_even_when_each_has_another_source(project):
     sequences = [model.renderer.render(sample.student_view()) for sample in samples_of(run)]
     assert line["tokens"] == sum(map(len, sequences))
     assert line["tokens_per_second"] == pytest.approx(line["tokens"] / line["seconds"], rel=0.01)
-    assert line["mfu"] == pytest.approx(Flops(model).of(sequences, 0, 4) / line["seconds"] / 3e9, rel=0.01)
+    flops = TextFlops(model.renderer.family, model.decoder, model.head).of(sequences)
+    flops += sum(StageFlops(stage, backward=True).of(4) for stage in model.features.live)
+    assert line["mfu"] == pytest.approx(flops / line["seconds"] / 3e9, rel=0.01)
     assert 0.2 < line["data_wait_seconds"] <= line["seconds"]
 
 

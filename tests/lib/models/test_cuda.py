@@ -40,22 +40,32 @@ def test_a_pack_and_a_decoding_step_run_on_fake_cuda_tensors(project, monkeypatc
         cache = generation.KeyValueCache(model, list(map(len, pack.sequences)))
         logits = model.logits(model.hidden(pack, cache.prefill(pack, 0)))
         embeddings = torch.empty(4, 1, 32, dtype=real.dtype, device="cuda")
-        following = model.decode(embeddings, cache.lengths[:, None], cache.extend())
+        following = model.decode({"inputs_embeds": embeddings, "position_ids": cache.lengths[:, None]}, cache.extend())
     assert (logits.device.type, logits.shape) == ("cuda", (len(pack.targets), 384))
     assert following.shape == embeddings.shape
     assert [(bounds.device.type, bounds.dtype) for bounds in calls] == [("cuda", torch.int32)] * 2
 
 
-def test_the_variable_length_kernel_is_given_the_right_layout(monkeypatch):
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_variable_length_kernel_is_given_the_right_layout(monkeypatch, window):
     def by_its_documentation(query, key, value, bounds, _, longest, __, *, scale, window_size):
-        assert (window_size, longest, key.shape) == ((-1, 0), 5, query.shape)
+        assert (longest, key.shape) == (5, query.shape)
+        left, right = (longest if side < 0 else side for side in window_size)
+        band = torch.ones(longest, longest, dtype=torch.bool).triu(-left).tril(right)
         pieces = [[t[a:b].transpose(0, 1) for t in (query, key, value)] for a, b in itertools.pairwise(bounds)]
         attend = torch.nn.functional.scaled_dot_product_attention
-        return torch.cat([attend(*piece, scale=scale, is_causal=True).transpose(0, 1) for piece in pieces])
+        outputs = [attend(q, k, v, band[: q.shape[1], : q.shape[1]], scale=scale) for q, k, v in pieces]
+        return torch.cat(outputs, dim=1).transpose(0, 1)
 
     monkeypatch.setattr(attention, "varlen_attn", by_its_documentation)
     monkeypatch.setattr(attention, "to_device", lambda tensor, _: tensor)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     inputs = [torch.randn(1, heads, 8, 4) for heads in (6, 2, 2)]
-    on_gpu, on_cpu = (attention.PackedAttention([3, 5], torch.device(d), torch.bfloat16) for d in ("cuda", "cpu"))
-    torch.testing.assert_close(on_gpu(0, *inputs, 0.3), on_cpu(0, *inputs, 0.3))
+    devices = map(torch.device, ("cuda", "cpu"))
+    on_gpu, on_cpu = (attention.PackedAttention([3, 5], device, torch.bfloat16, [(3, 4, 7)]) for device in devices)
+    torch.testing.assert_close(on_gpu(0, *inputs, 0.3, window), on_cpu(0, *inputs, 0.3, window))
+
+    pictures = *[torch.randn(1, 2, 8, 4) for _ in range(3)], 0.3, torch.tensor([0, 3, 8]), 5
+    expected = attention._within_bounds(*pictures)
+    monkeypatch.setattr(attention, "_has_varlen", lambda *_: True)
+    torch.testing.assert_close(attention._within_bounds(*pictures), expected)

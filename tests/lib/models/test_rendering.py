@@ -54,7 +54,7 @@ def test_every_shape_gets_a_slot_for_each_embedding(tiny, processor):
     @given(st.integers(4, 150), st.integers(4, 150))
     def check(width, height):
         picture = Picture(png(0, (width, height)))
-        assert family.expand(picture).count(family.image_token) == 4 * len(family.pixels(picture))
+        assert family.expand(picture).count(family.marker) == 4 * len(family.pixels(picture))
 
     check()
 

@@ -1,15 +1,13 @@
-"""SmolVLM and Idefics3: a SigLIP encoder over square tiles, a pixel-shuffle projector and a Llama decoder."""
+"""SmolVLM, SmolVLM2 and Idefics3: a SigLIP encoder over square tiles, a pixel-shuffle projector and a Llama decoder."""
 
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
-from transformers import Idefics3Processor
+from torch import Tensor
 
 from stillhouse.data.images import Picture
-from stillhouse.models.family import Family, Network, Stage
+from stillhouse.models.family import Family, Grid, Network, Stage
 from stillhouse.recipe.schema import Group
 
 
@@ -17,15 +15,11 @@ class Idefics3(Family):
     groups: ClassVar[dict[Group, tuple[str, ...]]] = {
         "vision": ("model.vision_model",),
         "projector": ("model.connector",),
-        "language": ("model.text_model", "lm_head"),
     }
 
     def __init__(self, folder: Path, config: Any, settings: dict[str, Any]) -> None:
-        self.config = config
-        self.processor = Idefics3Processor.from_pretrained(folder, **settings)
-        self.image_token = self.processor.image_token_id
-        self.end_token = self.processor.tokenizer.convert_tokens_to_ids(self.processor.end_of_utterance_token)
-        self._tokens = lru_cache(64)(self._tokens_of_grid)
+        super().__init__(folder, config, settings)
+        self.image_token, self.slots_per_tile = self.processor.image_token_id, self.processor.image_seq_len
         side = self.processor.image_processor.max_image_size["longest_edge"]
         self._patches = (side // config.vision_config.patch_size) ** 2
         if self._patches != self.processor.image_seq_len * config.scale_factor**2:
@@ -38,14 +32,12 @@ class Idefics3(Family):
         return set(self.processor.image_processor.valid_kwargs.__annotations__) | {"image_seq_len"}
 
     def image_settings(self) -> dict[str, Any]:
-        images = self.processor.image_processor
-        settings = {key: value for key, value in images.to_dict().items() if key in self.processor_keys()}
-        return settings | {"image_seq_len": self.processor.image_seq_len}
+        return super().image_settings() | {"image_seq_len": self.processor.image_seq_len}
 
-    def expand(self, picture: Picture) -> list[int]:
+    def expand(self, picture: Picture) -> str:
         images = self.processor.image_processor
         if not images.do_image_splitting:
-            return self._tokens(0, 0)
+            return self._text(0, 0)
         # The processor's own resizing, on a batch of no images. Its `get_number_of_image_patches`
         # rounds differently and would be a tile off for some shapes.
         width, height = picture.size
@@ -54,11 +46,10 @@ class Idefics3(Family):
             shape = images.resize(shape, images.size)
         tile = images.max_image_size["longest_edge"]
         rows, columns = (side // tile for side in images.resize_for_vision_encoder(shape, tile).shape[2:])
-        return self._tokens(rows, columns) if rows * columns > 1 else self._tokens(0, 0)
+        return self._text(rows, columns) if rows * columns > 1 else self._text(0, 0)
 
-    def _tokens_of_grid(self, rows: int, columns: int) -> list[int]:
-        text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
-        return self.processor.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+    def _text(self, rows: int, columns: int) -> str:
+        return self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
 
     def pixels(self, picture: Picture) -> Tensor:
         # All tiles have one size, so padding would only copy them.
@@ -73,14 +64,12 @@ class Idefics3(Family):
         )
         width = config.num_hidden_layers * config.hidden_size
 
-        def encode(pixels: Tensor) -> Tensor:
+        def encode(pixels: Tensor, _: list[Grid]) -> Tensor:
             # The patches then come out in rows. Otherwise every layer's residual is added transposed.
             return vision(pixels.contiguous(memory_format=torch.channels_last)).last_hidden_state
 
+        slots = self.slots_per_tile
         return [
-            Stage("vision", vision, encode, self._patches, width),
-            Stage("projector", connector, connector, self.processor.image_seq_len),
+            Stage("vision", vision, encode, self._patches, self._patches * config.hidden_size, width),
+            Stage("projector", connector, lambda x, _: connector(x), slots, slots * self.text_config.hidden_size),
         ]
-
-    def decoder(self, network: Network) -> nn.Module:
-        return network.model.text_model

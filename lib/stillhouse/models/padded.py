@@ -1,0 +1,163 @@
+"""The path for models that cannot be packed: the stock forward pass and `generate`, on rows of similar length."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from stillhouse.errors import InputError
+from stillhouse.models.families.generic import Generic, depends_on_longest
+from stillhouse.models.model import Model
+from stillhouse.models.pack import Pack, make_pack
+from stillhouse.models.sequence import Sequence
+
+_MOST_PADDING = 1.25
+"""A batch's longest row, over its shortest."""
+
+
+@dataclass(frozen=True)
+class _PaddedPack(Pack):
+    batches: list[tuple[list[int], dict[str, Any]]]
+    """The numbers of each batch's sequences, and the model's inputs."""
+
+
+class _Head(nn.Module):
+    """The stock head, and the scale or soft cap that some models apply after it."""
+
+    def __init__(self, linear: nn.Module) -> None:
+        super().__init__()
+        self.linear, self._scale, self._cap, self.is_fitted = linear, 1.0, 0.0, False
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self._finish(self.linear(hidden).float())
+
+    def probe(self, logits: Tensor) -> Tensor:
+        """Stands in for the head's output, to see what becomes of it."""
+        values = torch.linspace(-60, 60, logits.shape[-1], device=logits.device)
+        values[:2] = torch.tensor([2**-10, 2**40])
+        return values.expand(logits.shape).clone()
+
+    def fit(self, result: Tensor) -> bool:
+        slope, far = float(result[0]) * 2**10, float(result[1])
+        self._scale, self._cap, self.is_fitted = slope, far if far < 2**20 else 0, True
+        return torch.allclose(self._finish(self.probe(result)), result.float(), rtol=1e-4, atol=1e-4)
+
+    def _finish(self, logits: Tensor) -> Tensor:
+        logits = logits if self._scale == 1 else logits * self._scale
+        return (logits / self._cap).tanh() * self._cap if self._cap else logits
+
+
+class PaddedModel(Model):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        assert isinstance(self.renderer.family, Generic)
+        self._family = self.renderer.family
+        self.head: _Head = _Head(self.head)
+        self._one_at_a_time = depends_on_longest(self._family.text_config)
+        self._beside_text = [name for name in self.trainable if self._family.group_of(name) != "language"]
+
+    def split(self, sequences: list[Sequence]) -> list[list[Sequence]]:
+        """Under sharding a pass is one batch, so its padding counts."""
+        if not self.placement.in_lockstep:
+            return super().split(sequences)
+        groups: list[list[Sequence]] = []
+        for sequence in sequences:
+            joined = [*groups[-1], sequence] if groups and not self._one_at_a_time else []
+            if joined and len(joined) * max(map(len, joined)) <= self.pack_tokens:
+                groups[-1] = joined
+            else:
+                groups.append([sequence])
+        return groups
+
+    def pack(self, sequences: list[Sequence]) -> Pack:
+        text = make_pack([replace(sequence, slots=()) for sequence in sequences], self._family, self.features)
+        groups = [list(range(len(sequences)))] if self.placement.in_lockstep else self._by_length(sequences)
+        batches = [(rows, self._batch([sequences[row] for row in rows], on_left=False)) for rows in groups]
+        return _PaddedPack(**vars(replace(text, sequences=sequences)), batches=batches)
+
+    def complete(self, prompts: list[Sequence], limits: list[int], min_new_tokens: int) -> list[list[int]]:
+        """Greedy tokens, each row's through its first stop token."""
+        written: dict[int, list[int]] = {}
+        own = self.network.generation_config  # It may sample or penalise, and would fill in what is left unset.
+        for limit in set(limits):
+            numbers = [number for number, other in enumerate(limits) if other == limit]
+            for rows in self._by_length([prompts[number] for number in numbers]):
+                inputs = self._on_device(self._batch([prompts[numbers[row]] for row in rows], on_left=True))
+                self.network.generation_config = self._greedy(limit, min_new_tokens)
+                try:
+                    with self.arithmetic():
+                        output = self.network.generate(**inputs, synced_gpus=False)[:, inputs["input_ids"].shape[1] :]
+                finally:
+                    self.network.generation_config = own
+                for row, ids in zip(rows, output.tolist(), strict=True):
+                    end = next((place for place, token in enumerate(ids) if token in self.stop_tokens), len(ids))
+                    written[numbers[row]] = ids[: end + 1]
+        return [written[number] for number in range(len(prompts))]
+
+    def _greedy(self, limit: int, least: int) -> Any:
+        padding = range(self.renderer.vocabulary_size, self.vocabulary_rows)
+        return GenerationConfig(
+            max_new_tokens=limit,
+            min_new_tokens=min(least, limit),
+            eos_token_id=self.stop_tokens,
+            pad_token_id=self._family.end_token,
+            suppress_tokens=[*self.banned_tokens, *padding] or None,
+        )
+
+    def _hidden(self, pack: Pack, *_: Any) -> Tensor:
+        assert isinstance(pack, _PaddedPack)
+        scored = {}
+        for rows, inputs in pack.batches:
+            for row, states in zip(rows, self._before_head(self._on_device(inputs)), strict=True):
+                scored[row] = states[self.put(torch.from_numpy(pack.sequences[row].scored))]
+        hidden = torch.cat([scored[row] for row in sorted(scored)])
+        if self.placement.in_lockstep and self._beside_text:  # Every rank must have the same gradients to reduce.
+            hidden = hidden + sum(0 * self.network.get_parameter(name).flatten()[0] for name in self._beside_text)
+        return hidden
+
+    def _before_head(self, inputs: dict[str, Any]) -> Tensor:
+        """The head is given one position, and its own input is kept."""
+        head, seen = self.head, []
+
+        def keep(_: nn.Module, given: tuple[Tensor]) -> Tensor:
+            seen.append(given[0])
+            return given[0][:1, :1].detach()
+
+        with ExitStack() as hooks, self.arithmetic():
+            hooks.enter_context(head.linear.register_forward_pre_hook(keep))
+            if not head.is_fitted:
+                hooks.enter_context(head.linear.register_forward_hook(lambda _, __, logits: head.probe(logits)))
+            logits = self.network(**inputs, use_cache=False).logits
+        if len(seen) != 1 or not (head.is_fitted or head.fit(logits[0, 0].detach())):
+            raise InputError(f"The model type {self._family.config.model_type!r} makes its logits in a way of its own.")
+        return seen[0]
+
+    def _by_length(self, sequences: list[Sequence]) -> Iterator[list[int]]:
+        batch: list[int] = []
+        for row in sorted(range(len(sequences)), key=lambda row: len(sequences[row])):
+            if batch and (self._one_at_a_time or len(sequences[row]) > _MOST_PADDING * len(sequences[batch[0]])):
+                yield batch
+                batch = []
+            batch.append(row)
+        yield batch
+
+    def _batch(self, sequences: list[Sequence], on_left: bool) -> dict[str, Any]:
+        longest = max(map(len, sequences))
+        ids, mask = np.full((len(sequences), longest), self._family.end_token), np.zeros((len(sequences), longest), int)
+        for row, sequence in enumerate(sequences):
+            place = slice(longest - len(sequence), None) if on_left else slice(len(sequence))
+            ids[row, place], mask[row, place] = sequence.ids[: len(sequence)], 1
+        images = [[slots.picture.decode() for slots in sequence.slots] for sequence in sequences]
+        text = {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
+        return text | self._family.media_inputs(text["input_ids"], images)
+
+    def _on_device(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        tensors = {key: self.put(value) for key, value in inputs.items() if isinstance(value, Tensor)}
+        return inputs | {
+            key: value.to(self.dtype) if value.is_floating_point() else value for key, value in tensors.items()
+        }
