@@ -1,4 +1,4 @@
-"""A whole cluster of one node, with a registry that holds the images and a Prometheus that finds the pods."""
+"""A whole cluster of one node, with a registry that holds the images and a Prometheus that scrapes the pods."""
 
 import json
 import subprocess
@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 
 import yaml
 
+from stillhouse.cluster.pod import METRICS_PORT
 from tests.node.__main__ import API_ADDRESS, NODE_ADDRESS, ROOT, run
 from tests.support.control_plane import ControlPlane, fetch, start, until
 
@@ -107,13 +108,13 @@ class Node(ExitStack):
             self.plane.kubectl("wait", f"--for={state}", "node/node", "--timeout=120s")
 
     def _start_prometheus(self):
-        """As the operator would configure it from the shipped PodMonitor."""
-        monitor = yaml.safe_load((ROOT / "k8s/monitoring/podmonitor.yaml").read_text())["spec"]
-        [endpoint], [label] = monitor["podMetricsEndpoints"], monitor["selector"]["matchLabels"].items()
-        selectors = [{"role": "pod", "label": "=".join(label)}]
-        pods = {"role": "pod", "kubeconfig_file": str(self.plane.admin), "selectors": selectors}
-        port = {"source_labels": ["__meta_kubernetes_pod_container_port_name"], "regex": endpoint["port"]}
-        job = {"job_name": "pods", "kubernetes_sd_configs": [pods], "relabel_configs": [port | {"action": "keep"}]}
-        file = self._write("prometheus.yaml", {"scrape_configs": [job | {"scrape_interval": endpoint["interval"]}]})
+        """At the shipped PodMonitor's interval. Debian's build cannot discover pods, so it tries their addresses."""
+        [endpoint] = yaml.safe_load((ROOT / "k8s/monitoring/podmonitor.yaml").read_text())["spec"][
+            "podMetricsEndpoints"
+        ]
+        targets = [f"{NODE_ADDRESS[:-1]}{host}:{METRICS_PORT}" for host in range(2, 60)]
+        job = {"job_name": "pods", "scrape_interval": endpoint["interval"], "static_configs": [{"targets": targets}]}
+        file = self._write("prometheus.yaml", {"scrape_configs": [job]})
         options = [f"--storage.tsdb.path={self._folder}/series", f"--web.listen-address=127.0.0.1:{_PROMETHEUS_PORT}"]
         self._start("prometheus", f"--config.file={file}", *options)
+        until(lambda: fetch(_PROMETHEUS_PORT, "/-/ready"))
