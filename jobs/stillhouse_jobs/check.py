@@ -1,18 +1,21 @@
 """Preflight: everything that can be known about a run without loading weights."""
 
 import uuid
-from collections import Counter, defaultdict
 from itertools import groupby
 
+from rich.filesize import decimal
 from rich.text import Text
 
-from stillhouse.data.dataset import Dataset
+from stillhouse.data.mixing import Mixture
+from stillhouse.data.statistics import Statistics
 from stillhouse.engine.loop import plan_steps
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
-from stillhouse.objectives.distill.teacher import teacher_sequence
+from stillhouse.objectives.distill.teacher import teacher_sequence, temperatures
 from stillhouse.runs.run import Run
 from stillhouse.telemetry import printable
+from stillhouse.traces.shard import estimated_bytes
+from stillhouse_jobs.data_report import report_data
 from stillhouse_jobs.output import console, say
 
 
@@ -26,11 +29,9 @@ def check(run: Run) -> None:
         revision = f" at {model.files.revision}" if model.files.revision else ""
         say(f"{title}: {model.files.path}{revision}, for up to {model.renderer.context_length:,} tokens.")
 
-    for data in [run.train_data, *([run.eval_data] if run.recipe.data.eval else [])]:
-        _describe(run.usable(data), with_hints=run.distill is not None)
+    statistics = report_data(run)
     run.require_unchanged()
-    plan, steps = plan_steps(run.recipe, run.train_data)
-    say(f"Plan: {steps:,} steps, {plan.steps_per_epoch:,} to an epoch.")
+    _estimate(run, statistics)
 
     sample = next(run.train_data.read())[1][0]
     sequence = run.origin.renderer.render(sample.student_view())
@@ -42,14 +43,18 @@ def check(run: Run) -> None:
     say("Ready to run.")
 
 
-def _describe(data: Dataset, with_hints: bool) -> None:
-    sources: dict[str, Counter[str]] = defaultdict(Counter)
-    for segment in data.segments:
-        for block in segment.blocks:
-            sources[segment.source].update(usable=block.usable, pictured=block.pictured, hinted=block.hinted)
-    for source, rows in sources.items():
-        hints = f", {rows['hinted']:,} with hints for the teacher" if with_hints else ""
-        say(f"{data.key}, {source}: {rows['usable']:,} usable rows, {rows['pictured']:,} with pictures{hints}.")
+def _estimate(run: Run, statistics: Statistics) -> None:
+    plan, steps = plan_steps(run.recipe, run.train_data)
+    say(f"\nPlan: {steps:,} steps, {plan.steps_per_epoch:,} to an epoch.")
+    if isinstance(plan, Mixture):
+        names = {segment.file.key: segment.source for segment in run.train_data.segments}.values()
+        for name, quota in zip(names, plan.quotas, strict=True):
+            say(f"  An epoch takes {quota:,} rows from {name} ({quota / sum(plan.quotas):.1%}).")
+    if run.distill:
+        tokens = sum(figures.supervised for figures in statistics.sources.values())
+        shape = run.distill.top_k, len(temperatures(run.distill))
+        size = estimated_bytes(len(run.train_data.blocks), len(run.train_data), tokens, *shape)
+        say(f"Traces: up to about {decimal(size)}.")
 
 
 def _show(title: str, renderer: Renderer, sequence: Sequence) -> None:

@@ -3,6 +3,7 @@
 import base64
 import io
 
+import av
 import numpy as np
 from PIL import Image
 
@@ -15,6 +16,24 @@ def png(seed, size=(40, 30)):
 def encoded(image, kind="PNG", **options):
     output = io.BytesIO()
     image.save(output, kind, **options)
+    return output.getvalue()
+
+
+def clip(frames, kind="mp4", codec="libx264", rotation=0, options=None):
+    """Ten frames a second. Frame n is the grey 4n, with a white mark at the top left."""
+    output = io.BytesIO()
+    with av.open(output, "w", kind, container_options=options) as container:
+        stream = container.add_stream(codec, rate=10)
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt, encoder.gop_size = 48, 32, "yuv420p", 12
+        encoder.qmin, encoder.qmax, encoder.bit_rate = 2, 4, 500_000
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number in range(frames):
+            image = Image.new("RGB", (48, 32), (4 * number,) * 3)
+            image.paste("white", (0, 0, 16, 16))
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+        container.mux(stream.encode())
     return output.getvalue()
 
 

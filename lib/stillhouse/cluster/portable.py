@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path, PurePosixPath
 
 from stillhouse.data.files import find_files, fixed_part, name_in
+from stillhouse.data.hub import pinned_revision
 from stillhouse.digests import digest
 from stillhouse.errors import InputError
 from stillhouse.recipe import Recipe, parse_recipe
@@ -36,13 +37,16 @@ def portable(recipe: Recipe) -> Recipe:
 def with_todays_files(recipe: Recipe) -> tuple[Recipe, str]:
     """A file that lands between two jobs must not change the run. Also returns a stamp of the files' content."""
     settings, stamps = recipe.model_dump(mode="json"), []
-    for key, sources in (("train", recipe.data.train), ("eval", recipe.data.eval)):
-        for number, source in enumerate(sources):
-            if source.path.startswith("s3://"):
-                entries = [file.entry for file in find_files(source, f"data.{key}.{number}", hints=False)]
-                stamps.append([(str(entry.path), entry.version) for entry in entries])
-                if len(entries) * len(sources) <= _FILES_TO_PIN and str(entries[0].path) != source.path:
-                    settings["data"][key][number]["files"] = [name_in(source, entry) for entry in entries]
+    for key, number, source in recipe.data.sources:
+        pinned = settings["data"][key][number]
+        if source.is_on_hub:
+            pinned["revision"] = pinned_revision(source)
+            stamps.append([(source.path, pinned["revision"])])
+        elif source.path.startswith("s3://"):
+            files = find_files(source, f"data.{key}.{number}", hints=False)
+            stamps.append([(str(entry.path), entry.version) for file in files for entry in file.entries])
+            if len(files) * len(settings["data"][key]) <= _FILES_TO_PIN and str(files[0].entry.path) != source.path:
+                pinned["files"] = [name_in(source, file.entry) for file in files]
     return Recipe.model_validate(settings), digest(stamps)
 
 
@@ -95,5 +99,8 @@ def _inputs(recipe: Recipe) -> Iterator[tuple[str, str]]:
     yield "model.path", recipe.model.path
     if isinstance(recipe.objective, Distill) and recipe.objective.teacher:
         yield "objective.teacher.path", recipe.objective.teacher.path
-    for key, sources in (("train", recipe.data.train), ("eval", recipe.data.eval)):
-        yield from ((f"data.{key}.{number}.path", source.path) for number, source in enumerate(sources))
+    for key, number, source in recipe.data.sources:
+        paths = {"path": source.path, "media_root": source.media_root}
+        for field in ("images_path", "train_config_path") if source.mimicit else ():
+            paths[f"mimicit.{field}"] = getattr(source.mimicit, field)
+        yield from ((f"data.{key}.{number}.{field}", path) for field, path in paths.items() if path)

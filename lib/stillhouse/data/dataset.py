@@ -4,16 +4,23 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import PurePosixPath
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from stillhouse.data.facts import read_facts
 from stillhouse.data.files import DataFile, find_files
 from stillhouse.data.formats import check_fields
 from stillhouse.data.index import Block, Failure, Inspector, Shelf, index_file
-from stillhouse.data.plan import WINDOW_SEGMENTS
+from stillhouse.data.mixing import Ingredient, Mixture
+from stillhouse.data.plan import WINDOW_SEGMENTS, Plan
 from stillhouse.data.sample import Origin, Sample
 from stillhouse.data.spool import Spool
 from stillhouse.data.tables import Extent
+from stillhouse.data.web import Web
 from stillhouse.digests import digest
 from stillhouse.errors import InputError
 from stillhouse.recipe.schema import Source
@@ -29,6 +36,8 @@ class Segment:
     file: DataFile
     extent: Extent
     blocks: list[Block]
+    facts: StorePath
+    """Of the whole file."""
 
     @property
     def usable(self) -> int:
@@ -39,17 +48,15 @@ class Segment:
         if not (chosen := {number for number, block in enumerate(self.blocks) if block.usable and wanted(block)}):
             return
         path = self.file.entry.path
-        if path.stat() != self.file.entry:
-            raise InputError(f"{path} changed while the job was running. Run again once it is complete.")
+        self.file.require_unchanged("the job was running")
         rows = self.file.table.rows(self.extent)
         for number, block in enumerate(self.blocks[: max(chosen) + 1]):
             if number not in chosen:
                 deque(islice(rows, block.rows), maxlen=0)
                 continue
-            failed = {failure.position for failure in block.failures}
-            samples = []
+            usable, samples = set(block.positions), []
             for position, row in enumerate(islice(rows, block.rows)):
-                if position not in failed:
+                if position in usable:
                     origin = Origin(self.source, str(path), row[0], block.digest, position)
                     samples.append(replace(self.file.sample(row), origin=origin))
             yield block, samples
@@ -62,20 +69,28 @@ class Dataset:
     segments: list[Segment]
 
     @classmethod
-    def scan(cls, key: str, sources: Sequence[Source], hints: bool, inspector: Inspector, shelf: Shelf) -> "Dataset":
+    def scan(
+        cls,
+        key: str,
+        sources: Sequence[Source],
+        hints: bool,
+        inspector: Inspector,
+        shelf: Shelf,
+        web: Web | None = None,
+    ) -> "Dataset":
         """Index every file, keeping the indexes on the `shelf` for later jobs."""
         files = []
         for number, source in enumerate(sources):
             check_fields(source, f"{key}.{number}")
-            files.append(find_files(source, f"{key}.{number}", hints))
+            files.append(find_files(source, f"{key}.{number}", hints, web))
         segments = []
         with progress(f"Reading {key}", None) as advance:
             for name, source, its_files in zip(_names(sources), sources, files, strict=True):
                 rows, unread = 0, set[str]()
                 for file in its_files:
                     if rows != source.limit:
-                        index = index_file(file, source.limit and source.limit - rows, inspector, shelf, advance)
-                        segments += [Segment(name, file, extent, blocks) for extent, blocks in index.extents]
+                        index, facts = index_file(file, source.limit and source.limit - rows, inspector, shelf, advance)
+                        segments += [Segment(name, file, extent, blocks, facts) for extent, blocks in index.extents]
                         rows += index.rows
                         unread.update(index.unread_columns)
                 if unread:
@@ -110,6 +125,27 @@ class Dataset:
         """Exactly what was read."""
         read = dict.fromkeys((segment.source, segment.file.entry) for segment in self.segments)
         return [{"source": name, "path": str(e.path), "size": e.size, "version": e.version} for name, e in read]
+
+    def facts(self) -> Any:
+        """An Arrow table with a line for each usable row, in order. `facts.py` has its columns."""
+        tables = []
+        for (_, place), segments in groupby(self.segments, lambda segment: (segment.file.key, segment.facts)):
+            blocks = [block for segment in segments for block in segment.blocks]
+            table, usable, start = read_facts(place), np.zeros(sum(block.rows for block in blocks), bool), 0
+            for block in blocks:
+                usable[[start + position for position in block.positions]] = True
+                start += block.rows
+            tables.append(table.filter(usable))
+        return pa.concat_tables(tables)
+
+    def plan(self, batch_size: int, seed: int, one_source: bool = False) -> Plan | Mixture:
+        groups = [list(segments) for _, segments in groupby(self.segments, lambda segment: segment.file.key)]
+        sources = [([segment.usable for segment in group], group[0].file.source) for group in groups]
+        if one_source or any(source.weight or source.samples for _, source in sources):
+            return Mixture(
+                [Ingredient(sizes, s.weight, s.samples) for sizes, s in sources], batch_size, seed, one_source
+            )
+        return Plan([segment.usable for segment in self.segments], batch_size, seed)
 
     def without(self, failures: Mapping[str, Iterable[Failure]]) -> "Dataset":
         """The same blocks, less some rows that failed later. The keys are the blocks' digests."""
@@ -146,10 +182,10 @@ class Dataset:
         size = max(1, sum(map(len, lots)) // (8 * ranks))
         return [lot[start : start + size] for lot in lots for start in range(0, len(lot), size)]
 
-    def picker(self) -> Callable[[int, int], Sample]:
+    def picker(self, at_hand: int = WINDOW_SEGMENTS) -> Callable[[int, int], Sample]:
         """Random access by segment and usable row. The segments in use wait on disk, not in memory."""
 
-        @lru_cache(2 * WINDOW_SEGMENTS)
+        @lru_cache(2 * at_hand)
         def spooled(segment: int) -> Spool[Sample]:
             spool = Spool[Sample]()
             for _, samples in self.segments[segment].read():
@@ -162,10 +198,15 @@ class Dataset:
 
 def _names(sources: Sequence[Source]) -> list[str]:
     """Each source's given name or its file's, lengthened where two would be the same."""
-    paths = [PurePosixPath(source.path) for source in sources]
+    paths = [PurePosixPath(_spelt_out(source)) for source in sources]
     stems = Counter(path.stem for path in paths)
     names = [p.stem if stems[p.stem] == 1 and p.stem != "*" else f"{p.parent.name}/{p.stem}" for p in paths]
     return [
         source.name or (name if names.count(name) == 1 else f"{name} ({number})")
         for number, (source, name) in enumerate(zip(sources, names, strict=True))
     ]
+
+
+def _spelt_out(source: Source) -> str:
+    """As a file's path. A dot in the name of a data set on the hub does not start an ending."""
+    return "-".join(filter(None, (source.path, source.subset, source.split))) + ".hub" * source.is_on_hub

@@ -1,20 +1,22 @@
 """The files that a source names, and the samples in each."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from stillhouse.data.formats import parse_row
+from stillhouse.data.globs import glob_pattern, split_glob
+from stillhouse.data.hub import hub_root, split_files
 from stillhouse.data.sample import Sample
 from stillhouse.data.tables import TABLES, Row, Table
+from stillhouse.data.tables.mimicit import Joined
+from stillhouse.data.web import Web
 from stillhouse.errors import InputError, RowError
 from stillhouse.recipe.schema import Source
 from stillhouse.store import Entry, locate
 from stillhouse.telemetry import warn
 
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-_OTHER_TABLES = (".json", ".csv", ".tsv", ".arrow", ".gz", ".zst", ".xlsx")
+_OTHER_TABLES = (".arrow", ".gz", ".zst", ".xlsx")
 _METADATA = ("dataset_info.json", "dataset_infos.json")
 
 
@@ -27,16 +29,28 @@ class DataFile:
     """The source's place in the recipe, such as `data.train.0`."""
     hints: bool
     """Whether samples keep what the teacher alone sees."""
+    web: Web | None
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        """This file, and those that it is joined with."""
+        return (self.entry, *(self.table.companions if isinstance(self.table, Joined) else ()))
 
     def sample(self, row: Row, unread: set[str] | None = None) -> Sample:
         cells = row[1]
         if isinstance(cells, RowError):
             raise cells
-        return parse_row(cells, self.source, self.entry.path.parent, self.hints, unread)
+        folder = locate(self.source.media_root) if self.source.media_root else self.entry.path.parent
+        return parse_row(cells, self.source, folder, self.hints, unread, self.web)
+
+    def require_unchanged(self, when: str) -> None:
+        for entry in self.entries:
+            if entry.path.stat() != entry:
+                raise InputError(f"{entry.path} changed while {when}. Run again once it is complete.")
 
 
-def find_files(source: Source, key: str, hints: bool) -> list[DataFile]:
-    entries = sorted(_matches(source.path), key=lambda entry: str(entry.path))
+def find_files(source: Source, key: str, hints: bool, web: Web | None = None) -> list[DataFile]:
+    entries = sorted(_matches(source, key), key=lambda entry: str(entry.path))
     if source.files:
         found = {name_in(source, entry): entry for entry in entries}
         for name in set(source.files) - found.keys():
@@ -44,32 +58,33 @@ def find_files(source: Source, key: str, hints: bool) -> list[DataFile]:
         entries = [found[name] for name in sorted(set(source.files))]
     if not entries:
         raise InputError(
-            f"{key}.path: found no {' or '.join(TABLES)} file at {source.path}. "
+            f"{key}.path: found no data file ({', '.join(TABLES)}) at {source.path}. "
             "Fix the path; a relative one starts at the recipe's folder."
         )
-    return [DataFile(entry, TABLES[_suffix(entry)](entry.path), source, key, hints) for entry in entries]
+    return [DataFile(entry, _table(entry, source, key), source, key, hints, web) for entry in entries]
+
+
+def _table(entry: Entry, source: Source, key: str) -> Table:
+    table = TABLES[_suffix(entry)](entry.path)
+    return Joined(table, source.mimicit, source.frames, key) if source.mimicit else table
 
 
 def fixed_part(pattern: str) -> str:
     """The file or folder in which all of a glob's matches lie."""
-    return _split(pattern)[0]
+    return split_glob(pattern)[0]
 
 
 def name_in(source: Source, entry: Entry) -> str:
     """As `Source.files` lists it."""
-    return entry.path.below(locate(fixed_part(source.path))) or entry.path.name
-
-
-def _split(pattern: str) -> tuple[str, str]:
-    fixed, *wild = re.split(r"/(?=[^/]*[*?])", pattern, maxsplit=1)
-    return fixed or "/", wild[0] if wild else "**"
+    root = hub_root(source) if source.is_on_hub else locate(fixed_part(source.path))
+    return entry.path.below(root) or entry.path.name
 
 
 def refuse_swept_in(train: Sequence[Source], held_out: Sequence[Source]) -> None:
     """A folder or glob of training files often holds the test file too, which would inflate every score."""
-    reserved = {entry.path: other.path for other in held_out for entry in _matches(other.path)}
+    reserved = {e.path: other.path for n, other in enumerate(held_out) for e in _matches(other, f"data.eval.{n}")}
     for number, source in enumerate(train if reserved else ()):
-        for entry in _matches(source.path):
+        for entry in _matches(source, f"data.train.{number}"):
             if entry.path not in reserved:
                 continue
             if str(entry.path) != source.path and reserved[entry.path] != source.path:
@@ -84,24 +99,35 @@ def _suffix(entry: Entry) -> str:
     return PurePosixPath(entry.path.name).suffix.lower()
 
 
-def _matches(pattern: str) -> Iterator[Entry]:
+def _matches(source: Source, key: str) -> Iterable[Entry]:
+    pattern = source.path
+    if source.is_on_hub:
+        root = hub_root(source)
+        tables = [entry for entry in root.list() if _is_visible(entry.path.below(root)) and _is_table(entry)]
+        return _readable(pattern, split_files(source, key, tables))
     if entry := locate(pattern).stat():
         if _suffix(entry) not in TABLES:
             raise InputError(f"{pattern}: the name of a data file ends in one of {', '.join(TABLES)}.")
-        yield entry
-        return
-    fixed, wild = _split(pattern)
-    pieces = re.split(r"(\*\*/|\*\*|\*|\?)", wild)
-    wanted = re.compile("".join(_WILDCARDS.get(piece, re.escape(piece)) for piece in pieces) + "(?:/.*)?")
-    folder = locate(fixed)
-    for entry in folder.list():
-        relative = entry.path.below(folder)
-        if not wanted.fullmatch(relative) or "/." in f"/{relative}":
-            continue
-        if _suffix(entry) in TABLES:
-            yield entry
-        elif _suffix(entry) in _OTHER_TABLES and entry.path.name not in _METADATA:
+        return [entry]
+    fixed, wild = split_glob(pattern)
+    folder, wanted = locate(fixed), glob_pattern(wild)
+    named = ((entry.path.below(folder), entry) for entry in folder.list())
+    return _readable(pattern, (e for name, e in named if wanted.fullmatch(name) and _is_visible(name) and _is_table(e)))
+
+
+def _is_visible(name: str) -> bool:
+    return "/." not in f"/{name}"
+
+
+def _is_table(entry: Entry) -> bool:
+    return _suffix(entry) in (*TABLES, *_OTHER_TABLES) and entry.path.name not in _METADATA
+
+
+def _readable(pattern: str, entries: Iterable[Entry]) -> Iterator[Entry]:
+    for entry in entries:
+        if _suffix(entry) not in TABLES:
             raise InputError(
-                f"{pattern} takes in {relative}, and only {', '.join(TABLES)} files are read. "
+                f"{pattern} takes in {entry.path.name}, and only {', '.join(TABLES)} files are read. "
                 "Convert it, or leave it out with a glob such as *.parquet."
             )
+        yield entry

@@ -2,80 +2,85 @@
 
 import io
 import struct
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from stillhouse.digests import bytes_digest
-from stillhouse.errors import MissingError, RowError, gist
-from stillhouse.store import StorePath
+from stillhouse.data.encoded import Encoded
+from stillhouse.errors import RowError, gist
 
 DECODING_VERSION = 1
 """Raise it when the same bytes would give other pixels: features and traces are keyed by it."""
 
 MAX_PIXELS = 80_000_000
-MAX_BYTES = 256 << 20
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
-class Picture:
-    """Embedded bytes, or a file that is read when first needed."""
-
-    def __init__(self, content: bytes | StorePath) -> None:
-        self.path = None if isinstance(content, bytes) else content
-        self._content = content
-        self._digest: str | None = None
-        self._size: tuple[int, int] | None = None
+class Picture(Encoded):
+    _size: tuple[int, int] | None = None
 
     @property
-    def data(self) -> bytes:
-        content = self._content
-        if not isinstance(content, bytes):
-            self._content = content = _read(content)
-        return content
-
-    @property
-    def digest(self) -> str:
-        self._digest = self._digest or bytes_digest(self.data)
-        return self._digest
+    def file_digest(self) -> str:
+        """The same for all frames of a video."""
+        return self.digest
 
     @property
     def size(self) -> tuple[int, int]:
         """Width and height, upright."""
-        return self._size or self.decode().size
+        self._size = self._size or _size_of(self)
+        return self._size
+
+    def verify(self) -> None:
+        """Raises what `decode` would."""
+        self._size = _size_of(self)
 
     def decode(self) -> Image.Image:
         """Upright 8-bit RGB, with transparency composited on white."""
-        name = f"The image {self.path}" if self.path else "An image"
-        too_large = f"{name} has more than {MAX_PIXELS:,} pixels. Scale it down."
+        return _on_white(self._upright())
+
+    def _upright(self) -> Image.Image:
+        too_large = f"{self} has more than {MAX_PIXELS:,} pixels. Scale it down."
         try:
-            image = Image.open(io.BytesIO(self.data), formats=_FORMATS)
+            image: Image.Image = Image.open(io.BytesIO(self.data), formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise RowError(too_large)
+            _scale_colour_key(image, self.data)
             ImageOps.exif_transpose(image, in_place=True)
-            pixels = _on_white(_eight_bit(image))
+            self._size = image.size
+            image = _eight_bit(image)
+            _on_white(image.crop((0, 0, 1, 1)))  # Fails for a mode that has no conversion.
+            return image
         except Image.DecompressionBombError as error:
             raise RowError(too_large) from error
         except UnidentifiedImageError as error:
-            raise RowError(f"{name} is unreadable: it is none of {', '.join(_FORMATS)}.") from error
+            raise RowError(f"{self} is unreadable: it is none of {', '.join(_FORMATS)}.") from error
         except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
-            raise RowError(f"{name} is unreadable: {gist(error)}.") from error
-        self._size = pixels.size
-        return pixels
+            raise RowError(f"{self} is unreadable: {gist(error)}.") from error
 
 
-def _read(path: StorePath) -> bytes:
-    try:
-        entry = path.stat()
-        if entry is None:
-            raise MissingError
-        if entry.size > MAX_BYTES:
-            raise RowError(f"The image {path} is larger than {MAX_BYTES >> 20} MiB. Scale it down.")
-        return path.read()
-    except MissingError as error:
-        raise RowError(
-            f"The image {str(path)[:300]} does not exist. Relative paths start at the data file's folder."
-        ) from error
+def _size_of(picture: Picture) -> tuple[int, int]:
+    """Rows often share a picture, and each epoch asks again, so the sizes of sound pictures are remembered."""
+    known = _remembered(picture.digest)
+    if not known:
+        known.append(picture._upright().size)
+    return known[0]
+
+
+@lru_cache(1 << 14)
+def _remembered(digest: str) -> list[tuple[int, int]]:
+    return []
+
+
+def _scale_colour_key(image: Image.Image, data: bytes) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but not the colour that stands for transparency."""
+    if image.format != "PNG" or (key := image.info.get("transparency")) is None:
+        return
+    depth = data[24]
+    if image.mode == "L" and depth < 8:
+        image.info["transparency"] = key * 255 // (2**depth - 1)
+    elif image.mode == "RGB" and depth == 16:
+        image.info["transparency"] = tuple(channel >> 8 for channel in key)
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

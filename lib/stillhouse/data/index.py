@@ -2,22 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import Any
 
 from pydantic import TypeAdapter
 
 from stillhouse.background import parallel
+from stillhouse.data.facts import FactsWriter, Size, facts_of, writing_facts
 from stillhouse.data.files import DataFile
 from stillhouse.data.formats import check_columns
 from stillhouse.data.images import DECODING_VERSION
 from stillhouse.data.sample import Sample
 from stillhouse.data.tables import BLOCK_ROWS, Extent, Row
+from stillhouse.data.tables.base import every_row
 from stillhouse.digests import digest
-from stillhouse.errors import InputError, RowError
-from stillhouse.store import StorePath, read_document, write_document
+from stillhouse.errors import RowError
+from stillhouse.store import Entry, StorePath, read_document, write_document
 
-READING_VERSION = 1
+READING_VERSION = 2
 """Raise it when the same row would give another sample, so that stored indexes are made again."""
 
 
@@ -27,7 +31,7 @@ class Inspector:
 
     key: str
     """Changes whenever a verdict might."""
-    inspect: Callable[[Sample], None]
+    inspect: Callable[[Sample], Size]
     """Raises `RowError`."""
 
 
@@ -58,10 +62,18 @@ class Block:
     pictured: int
     hinted: int
     failures: tuple[Failure, ...]
+    aside: int = 0
+    """A bit for each position whose row is on the other side of a split."""
 
     @property
     def usable(self) -> int:
-        return self.rows - len(self.failures)
+        return self.rows - len(self.failures) - self.aside.bit_count()
+
+    @property
+    def positions(self) -> list[int]:
+        """Of the usable rows."""
+        failed = {failure.position for failure in self.failures}
+        return [position for position in range(self.rows) if position not in failed and not self.aside >> position & 1]
 
 
 @dataclass(frozen=True)
@@ -83,19 +95,20 @@ _VERSIONS = digest(READING_VERSION, DECODING_VERSION, _CODEC.json_schema())
 
 def index_file(
     file: DataFile, limit: int | None, inspector: Inspector, shelf: Shelf, advance: Callable[[int], None]
-) -> FileIndex:
-    """The index from `shelf` if neither the file nor its pictures have changed, and a new one otherwise."""
-    settings = file.source.model_dump(exclude={"path", "files", "name", "limit"})
-    identity = (str(file.entry.path), file.entry.size, file.entry.version)
-    name = digest(_VERSIONS, identity, settings, limit, file.hints, inspector.key)
-    place = shelf.place / f"{name}.json"
-    if stored := read_document(place):
+) -> tuple[FileIndex, StorePath]:
+    """The index and the place of its facts. They are made anew if the file or one of its pictures has changed."""
+    settings = file.source.model_dump(exclude={"path", "files", "name", "limit", "weight", "samples", "revision"})
+    identity = [(str(entry.path), entry.size, entry.version) for entry in file.entries]
+    name = digest(_VERSIONS, identity, settings, limit, file.hints, file.web and file.web.hosts, inspector.key)
+    place, facts = shelf.place / f"{name}.json", shelf.place / f"{name}.facts"
+    if (stored := read_document(place)) and facts.exists():
         index = _CODEC.validate_python(stored)
         if shelf.is_fresh or index.media_stamp is None or index.media_stamp == _media_stamp(file, index.rows):
-            return index
-    index = _scan(file, limit, inspector, advance)
+            return index, facts
+    with writing_facts(facts) as writer:
+        index = _scan(file, limit, inspector, writer, advance)
     write_document(place, _CODEC.dump_python(index, mode="json"), indent=None)
-    return index
+    return index, facts
 
 
 @dataclass(frozen=True)
@@ -103,62 +116,68 @@ class _Verdict:
     row: int
     columns: tuple[str, ...]
     id: str
-    digest: str | None
+    facts: dict[str, Any]
+    """None are known of a row that failed."""
     reason: str | None
     unread: set[str]
-    pictured: bool
-    hinted: bool
     refers_to_files: bool
 
 
 def _judge(file: DataFile, inspector: Inspector, row: Row) -> _Verdict:
-    sample, content, reason, unread = Sample(()), None, None, set[str]()
+    sample, facts, reason, unread = Sample(()), {}, None, set[str]()
     try:
         sample = file.sample(row, unread)
         for picture in sample.pictures:
-            picture.decode()
-        inspector.inspect(sample)
-        content = sample.digest()
+            picture.verify()
+        facts = facts_of(sample, inspector.inspect(sample))
     except RowError as error:
         reason = str(error)
     columns = tuple(row[1]) if isinstance(row[1], dict) else ()
     refers = any(picture.path for picture in sample.pictures)
-    pictured, hinted = (not reason and bool(fact) for fact in (sample.student_view().pictures, sample.has_hints))
-    return _Verdict(row[0], columns, sample.id, content, reason, unread, pictured, hinted, refers)
+    return _Verdict(row[0], columns, sample.id, facts, reason, unread, refers)
 
 
-def _scan(file: DataFile, limit: int | None, inspector: Inspector, advance: Callable[[int], None]) -> FileIndex:
-    extents, columns, unread, total, refers = [], set[str](), set[str](), 0, False
-    for extent, rows in file.table.scan():
-        verdicts = parallel(lambda row: _judge(file, inspector, row), islice(rows, limit and limit - total))
-        blocks = []
-        while batch := list(islice(verdicts, BLOCK_ROWS)):
-            failures = tuple(Failure(i, v.row, v.id, v.reason) for i, v in enumerate(batch) if v.reason)
-            counts = len(batch), sum(v.pictured for v in batch), sum(v.hinted for v in batch)
-            blocks.append(Block(digest([verdict.digest for verdict in batch]), *counts, failures))
+def _block(verdicts: list[_Verdict]) -> Block:
+    failures = tuple(Failure(i, v.row, v.id, v.reason) for i, v in enumerate(verdicts) if v.reason)
+    name = digest([verdict.facts["content"].hex() if verdict.facts else None for verdict in verdicts])
+    pictured, hinted = (sum(verdict.facts.get(flag, 0) for verdict in verdicts) for flag in ("pictured", "hinted"))
+    return Block(name, len(verdicts), pictured, hinted, failures)
+
+
+def _scan(
+    file: DataFile, limit: int | None, inspector: Inspector, facts: FactsWriter, advance: Callable[[int], None]
+) -> FileIndex:
+    extents: dict[Extent, list[Block]] = {}
+    columns, unread, refers = set[str](), set[str](), False
+    rows = islice(((extent, row) for extent, rows in file.table.scan() for row in rows), limit)
+    judged = parallel(lambda pair: (pair[0], _judge(file, inspector, pair[1])), rows)
+    for extent, pairs in groupby(judged, itemgetter(0)):
+        while batch := [verdict for _, verdict in islice(pairs, BLOCK_ROWS)]:
+            extents.setdefault(extent, []).append(_block(batch))
+            facts.add([verdict.facts | {"row": verdict.row} for verdict in batch])
             columns.update(column for verdict in batch for column in verdict.columns)
             unread.update(*(verdict.unread for verdict in batch))
             refers |= any(verdict.refers_to_files for verdict in batch)
-            total += len(batch)
             advance(len(batch))
-        if blocks:
-            extents.append((extent, blocks))
-        if total == limit:
-            break
     if columns:
         check_columns(file.source, file.key, file.entry.path, columns)
-    if file.entry.path.stat() != file.entry:
-        raise InputError(f"{file.entry.path} changed while it was being read. Run again once it is complete.")
-    return FileIndex(extents, _media_stamp(file, total) if refers else None, sorted(unread))
+    file.require_unchanged("it was being read")
+    index = FileIndex(list(extents.items()), None, sorted(unread))
+    return replace(index, media_stamp=_media_stamp(file, index.rows)) if refers else index
 
 
 def _media_stamp(file: DataFile, count: int) -> str:
     def paths() -> Iterator[StorePath]:
-        for row in islice((row for _, rows in file.table.scan() for row in rows), count):
+        for row in islice(every_row(file.table), count):
             with suppress(RowError):
-                yield from (picture.path for picture in file.sample(row).pictures if picture.path)
+                yield from dict.fromkeys(picture.path for picture in file.sample(row).pictures if picture.path)
+
+    def stat(path: StorePath) -> Entry | None:
+        with suppress(RowError):  # An address that cannot be fetched.
+            return path.stat()
+        return None
 
     stamp = ""
-    for entry in parallel(lambda path: path.stat(), paths()):
+    for entry in parallel(stat, paths()):
         stamp = digest(stamp, entry and (entry.size, entry.version))
     return stamp

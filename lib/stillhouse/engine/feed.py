@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from stillhouse.background import ahead
 from stillhouse.data.dataset import Dataset
+from stillhouse.data.mixing import Mixture
 from stillhouse.data.plan import Plan
 from stillhouse.data.sample import Sample
 from stillhouse.engine.objective import Objective, Step
@@ -24,9 +25,9 @@ class Batch:
 class Feed:
     """One rank fetches each segment and passes its rows on, so a byte is fetched once however many ranks train."""
 
-    def __init__(self, model: Model, objective: Objective, data: Dataset, plan: Plan, group: Group) -> None:
+    def __init__(self, model: Model, objective: Objective, data: Dataset, plan: Plan | Mixture, group: Group) -> None:
         self._model, self._objective, self._plan, self._group = model, objective, plan, group
-        self._pick = data.picker()
+        self._pick = data.picker(plan.segments_at_hand)
         self._preparing = threading.Lock()
 
     def batches(self, numbers: range) -> Iterator[Batch]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stillhouse.data.dataset import Dataset
+from stillhouse.data.mixing import Mixture
 from stillhouse.data.plan import Plan
 from stillhouse.digests import digest
 from stillhouse.engine.checkpoints import Checkpoints
@@ -31,9 +32,9 @@ Validate = Callable[[int], Callable[[], dict[str, Any]]]
 """Answers this rank's rows after a step. The function that it returns merges all ranks' into metrics."""
 
 
-def plan_steps(recipe: Recipe, data: Dataset) -> tuple[Plan, int]:
+def plan_steps(recipe: Recipe, data: Dataset) -> tuple[Plan | Mixture, int]:
     """The plan, and how many of its steps the run takes."""
-    plan = Plan([segment.usable for segment in data.segments], recipe.train.batch_size, recipe.train.seed)
+    plan = data.plan(recipe.train.batch_size, recipe.train.seed, recipe.data.one_source_per_batch)
     steps = recipe.train.steps or (recipe.train.epochs or 1) * plan.steps_per_epoch
     if (recipe.train.warmup_steps or 0) > steps:
         warn(f"train.warmup_steps is more than the run's {steps:,} steps, so train.lr is never reached.")

@@ -1,9 +1,10 @@
 """From a YAML file and `--set` overrides to a `Recipe`. No message quotes a value: it might be a secret."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -11,7 +12,11 @@ from pydantic_core import ErrorDetails
 
 from stillhouse.errors import InputError
 from stillhouse.recipe.cluster import JOBS
-from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.mimicit import listed_sources
+from stillhouse.recipe.schema import HUB, Recipe, Source
+from stillhouse.recipe.section import Section
+
+S = TypeVar("S", bound=Section)
 
 
 class _Loader(yaml.SafeLoader):
@@ -27,10 +32,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
-    try:
-        values = _parse_yaml(path.read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from error
+    values = _read_yaml(path, "recipe")
     if not isinstance(values, dict):
         raise InputError(f"{path} is not a recipe. It needs the keys name, store, model, data and objective.")
     values.pop("resolved", None)  # A run's own recipe.yaml is a recipe too.
@@ -38,16 +40,31 @@ def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
         _apply(values, override)
     settings = parse_recipe(values, str(path)).model_dump(mode="json")
     _anchor_paths(settings, path.absolute().parent)
-    return Recipe.model_validate(settings)
+    for key, count_key in (("train", "samples"), ("eval", "limit")):
+        if isinstance(sources := settings["data"][key], list):
+            place, folder = f"data.{key}", path.absolute().parent
+            settings["data"][key] = [each for source in sources for each in _resolved(source, folder, place, count_key)]
+    return _validated(Recipe, settings, str(path))
 
 
 def parse_recipe(values: dict[str, Any], origin: str) -> Recipe:
+    return _validated(Recipe, _without_nulls(values), origin)
+
+
+def _validated(section: type[S], values: dict[str, Any], origin: str) -> S:
     try:
-        return Recipe.model_validate(_without_nulls(values))
+        return section.model_validate(values)
     except ValidationError as error:
         # A list whose only item is wrong is also reported as too short.
         causes = [item for item in error.errors() if item["type"] != "too_short"] or error.errors()
         raise InputError(f"{origin}: " + "\n  ".join(dict.fromkeys(map(_describe, causes)))) from None
+
+
+def _read_yaml(path: Path, what: str) -> Any:
+    try:
+        return _parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error
 
 
 def _parse_yaml(text: bytes | str, origin: str) -> Any:
@@ -99,6 +116,10 @@ def _describe(error: ErrorDetails) -> str:
     if parts[:1] == ["objective"]:
         # Pydantic puts the chosen kind into the place.
         parts[1:2] = ["kind"] if error["type"].startswith("union_tag") else []
+    if parts[:2] == ["data", "eval"]:
+        del parts[2:3]  # Likewise whether it took it for sources or for a share.
+    if parts[:2] == ["data", "web_hosts"] and parts[2:]:
+        return f"{'.'.join(parts)}: give a host alone, such as images.example.com or *.example.com."
     if parts[:2] == ["cluster", "images"]:
         return f"cluster.images: give the file that `make push` writes, or an image for each of {', '.join(JOBS)}."
     message = {
@@ -113,16 +134,47 @@ def _describe(error: ErrorDetails) -> str:
     return f"{'.'.join(parts)}: {message}" if parts else message
 
 
-def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
-    def anchor(section: dict[str, Any], key: str = "path") -> None:
-        if section[key] and "://" not in section[key]:
-            section[key] = os.path.normpath(folder / Path(section[key]).expanduser())
+def _anchor(section: dict[str, Any], key: str, folder: Path) -> None:
+    if section[key] and "://" not in section[key]:
+        section[key] = os.path.normpath(folder / Path(section[key]).expanduser())
 
-    anchor(settings, "store")
+
+def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
+    _anchor(settings, "store", folder)
     if isinstance(settings["cluster"]["images"], str):
-        anchor(settings["cluster"], "images")
-    for section in (settings["cache"], *settings["data"]["train"], *settings["data"]["eval"]):
-        anchor(section)
+        _anchor(settings["cluster"], "images", folder)
+    _anchor(settings["cache"], "path", folder)
     for model in filter(None, (settings["model"], settings["objective"].get("teacher"))):
         if model["path"].startswith((".", "~")) or (folder / model["path"]).is_dir():  # Else a hub name.
-            anchor(model)
+            _anchor(model, "path", folder)
+
+
+def _resolved(source: dict[str, Any], folder: Path, key: str, count_key: str) -> list[dict[str, Any]]:
+    """The source with its paths anchored, or those that its MIMIC-IT YAML lists."""
+    path = source["path"]
+    if name := _hub_name(path, folder):
+        source["path"] = HUB + name
+    elif given := [word for word in ("subset", "split", "revision") if source[word]]:
+        raise InputError(f"{key}: only a data set on the hub has a {given[0]}. Remove it, and choose files by path.")
+    _anchor(source, "path", folder)
+    _anchor(source, "media_root", folder)
+    for field in ("images_path", "train_config_path") if source["mimicit"] else ():
+        _anchor(source["mimicit"], field, folder)
+    if not path.endswith((".yaml", ".yml")):
+        return [source]
+    if "://" in path:
+        raise InputError(f"{key}: a data YAML is read with the recipe, so keep it on this machine.")
+    file = Path(source["path"])
+    listed = listed_sources(_read_yaml(file, "data YAML"), source, count_key)
+    sources = [_validated(Source, each, f"{file}, {each['name']}").model_dump(mode="json") for each in listed]
+    if not sources or any(each["path"].endswith((".yaml", ".yml")) for each in sources):
+        raise InputError(f"{file} must list at least one data set, and no further YAML.")
+    return [each for source in sources for each in _resolved(source, file.parent, key, count_key)]
+
+
+def _hub_name(path: str, folder: Path) -> str | None:
+    """As with models, `owner/name` is on the hub unless there is such a folder. A file's ending rules it out."""
+    if path.startswith("hf://"):
+        return path.removeprefix(HUB).removeprefix("hf://").strip("/")
+    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not re.search(r"\.[a-z]\w*$", path, re.IGNORECASE)
+    return path if is_name and not (folder / path).parent.exists() else None

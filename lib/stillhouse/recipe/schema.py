@@ -4,11 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    Discriminator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Tag,
     model_validator,
 )
 
@@ -20,7 +22,9 @@ Precision = Literal["bfloat16", "float16", "float32"]
 Parallelism = Literal["replicated", "sharded", "hybrid"]
 Metric = Literal["accuracy", "parse_rate", "loss", "kl", "answer_kl", "kl_closed", "answer_kl_closed"]
 Share = Annotated[float, Field(ge=0, lt=1)]
+MimicItGroup = Literal["IMAGE_TEXT", "TEXT_ONLY", "VIDEO_TEXT", "IMAGE_TEXT_IN_CONTEXT"]
 
+HUB = "hf://datasets/"
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]*"
 Promoted = Annotated[str, Field(pattern=f"^{NAME}$")]
 """A name under the store's models/."""
@@ -30,8 +34,12 @@ def _path_alone(value: Any) -> Any:
     return {"path": value} if isinstance(value, str) else value
 
 
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def _one_or_many(value: Any) -> Any:
-    return [_path_alone(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    return [_path_alone(item) for item in _listed(value)]
 
 
 class Lora(Section):
@@ -69,28 +77,83 @@ class Student(Pretrained):
         return self
 
 
+class MimicIt(Section):
+    """Named as in MIMIC-IT's own data YAML."""
+
+    group: MimicItGroup | None = None
+    images_path: Location | None = None
+    train_config_path: Location | None = None
+    populate_rel_ins: bool = False
+    task_description: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+
+
 class Source(Section):
     path: Location
     files: tuple[str, ...] | None = None
     """Of those that `path` takes in, the only ones to read. `submit` fills it in."""
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
     name: str | None = None
-    format: Literal["plain", "messages", "thinkmorph"] | None = None
+    format: Literal["plain", "messages", "sharegpt", "completion", "mimicit", "thinkmorph"] | None = None
     columns: dict[str, str | None] = {}
     """Our field to the file's column. Null ignores the column of that name."""
+    media_root: Location | None = None
     limit: PositiveInt | None = None
+    weight: PositiveFloat | None = None
+    samples: PositiveInt | None = None
     prompt: str | None = None
     system: str | None = None
+    frames: Annotated[int, Field(ge=1, le=1024)] | None = None
+    boxes: Literal["pixels", "thousandths"] | None = None
     interleaved: bool = False
+    mimicit: MimicIt | None = None
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self.path.startswith(HUB)
 
 
 Sources = Annotated[tuple[Source, ...], BeforeValidator(_one_or_many)]
 
 
+def _kind_of_eval(value: Any) -> str:
+    return "share" if isinstance(value, int | float) else "sources"
+
+
 class Data(Section):
     train: Annotated[Sources, Field(min_length=1)]
-    eval: Sources = ()
+    eval: Annotated[
+        Annotated[Sources, Tag("sources")] | Annotated[float, Field(gt=0, lt=1), Tag("share")],
+        Discriminator(_kind_of_eval),
+    ] = ()
+    """Sources, or the share of the training rows to hold out."""
     max_length: PositiveInt | None = None
     failure_budget: Share = 0.001
+    one_source_per_batch: bool = False
+    web_hosts: tuple[Annotated[str, Field(pattern=r"^(\*\.)?[A-Za-z0-9][A-Za-z0-9._-]*(:\d+)?$")], ...] = ()
+
+    @model_validator(mode="after")
+    def mixing_is_given_one_way(self) -> Self:
+        if any(s.weight for s in self.train) and not all(s.weight and not s.samples for s in self.train):
+            raise ValueError("weights compare sources, so give every source in train a weight and none samples.")
+        if any(source.weight or source.samples for source in self.eval_sources):
+            raise ValueError("weight and samples are for sources in train. In eval, limit takes fewer rows.")
+        return self
+
+    @property
+    def eval_sources(self) -> tuple[Source, ...]:
+        return self.eval if isinstance(self.eval, tuple) else ()
+
+    @property
+    def eval_share(self) -> float | None:
+        return None if isinstance(self.eval, tuple) else self.eval
+
+    @property
+    def sources(self) -> list[tuple[str, int, Source]]:
+        """Each with its list, `train` or `eval`, and its number there."""
+        lists = {"train": self.train, "eval": self.eval_sources}
+        return [(key, number, source) for key, sources in lists.items() for number, source in enumerate(sources)]
 
 
 class Sft(Section):

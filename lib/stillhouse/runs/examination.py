@@ -26,7 +26,9 @@ class Examination:
             raise InputError("data.eval names no rows, so there is nothing to evaluate on. Add a source to it.")
         if given:
             model = Pretrained(find_model(given, None, "--model"), recipe.model.processor)
-            self.models, self.data = {"model": model}, run.scan("data.eval", recipe.data.eval, model, False)
+            sources = recipe.data.eval_sources
+            self.models = {"model": model}
+            self.data = run.scan("data.eval", sources, model, False) if sources else run.eval_data
             self.place = run.folder.place / f"scored/{PurePosixPath(given).name}-{run.weights(model)[:8]}"
         else:
             self.models, self.data, self.place = _models_of(run), run.eval_data, run.folder.place

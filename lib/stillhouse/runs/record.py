@@ -79,7 +79,8 @@ def inputs_digest(recipe: Recipe, digests: dict[str, str]) -> str:
 def portable_settings(recipe: Recipe) -> dict[str, Any]:
     """Those that all ranks must share: all but the paths, which nodes may mount in different places."""
     others = recipe.model_dump(mode="json", include={"name", "train", "evaluate"})
-    return _decisive(recipe) | others | {"budget": recipe.data.failure_budget, "sources": len(recipe.data.eval)}
+    data = {"budget": recipe.data.failure_budget, "sources": recipe.data.eval_share or len(recipe.data.eval_sources)}
+    return _decisive(recipe) | others | data
 
 
 def _decisive(recipe: Recipe) -> dict[str, Any]:
@@ -91,12 +92,18 @@ def _decisive(recipe: Recipe) -> dict[str, Any]:
         train["epochs"] = recipe.train.epochs or 1
     # A name with `{inputs}` leaves out what is None. Where AdamW runs does not change its result.
     train["optimizer"] = "muon" if recipe.train.optimizer == "muon" else None
-    return dict([*_flatten("objective", objective), *_flatten("model", model), *_flatten("train", train)])
+    sections = {"objective": objective, "model": model, "train": train, "data": _mixing(recipe)}
+    return dict(pair for name, section in sections.items() for pair in _flatten(name, section))
+
+
+def _mixing(recipe: Recipe) -> dict[str, Any]:
+    sources = {str(i): source.model_dump(include={"weight", "samples"}) for i, source in enumerate(recipe.data.train)}
+    return {"train": sources, "one_source_per_batch": recipe.data.one_source_per_batch or None}
 
 
 def _reading(recipe: Recipe) -> dict[str, Any]:
     sources = {str(i): source.model_dump(exclude={"name", "files"}) for i, source in enumerate(recipe.data.train)}
-    return {"train": sources, "max_length": recipe.data.max_length}
+    return {"train": sources, "max_length": recipe.data.max_length, "eval": recipe.data.eval_share}
 
 
 def _flatten(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -5,9 +5,13 @@ from contextlib import nullcontext
 from functools import cached_property
 
 from stillhouse.data.dataset import Dataset
+from stillhouse.data.facts import Size
 from stillhouse.data.files import refuse_swept_in
+from stillhouse.data.hub import pinned_revision
 from stillhouse.data.index import Inspector, Shelf
 from stillhouse.data.sample import Sample
+from stillhouse.data.split import split_off
+from stillhouse.data.web import Web
 from stillhouse.digests import digest
 from stillhouse.errors import InputError, InterruptionError
 from stillhouse.evaluation.promotion import Promotions
@@ -94,30 +98,39 @@ class Run:
         settings = trace_settings(self.distill, self.teacher.renderer, self.weights(self.teacher), self.precision)
         return Archive(self.store / "traces", settings)
 
-    @cached_property
+    @property
     def train_data(self) -> Dataset:
-        data = self.recipe.data
-        refuse_swept_in(data.train, data.eval)
-        return self.scan("data.train", data.train, self.origin, with_teacher=True)
+        return self._split[0]
 
     @cached_property
     def eval_data(self) -> Dataset:
-        return self.scan("data.eval", self.recipe.data.eval, self.origin, with_teacher=True)
+        if self.recipe.data.eval_share:
+            return self._split[1]
+        return self.scan("data.eval", self.recipe.data.eval_sources, self.origin, with_teacher=True)
+
+    @cached_property
+    def _split(self) -> tuple[Dataset, Dataset]:
+        """The rows of data.train to train on, and those that are held out."""
+        data = self.recipe.data
+        refuse_swept_in(data.train, data.eval_sources)
+        return split_off(self.scan("data.train", data.train, self.origin, with_teacher=True), data.eval_share)
 
     def scan(self, key: str, sources: tuple[Source, ...], model: Pretrained, with_teacher: bool) -> Dataset:
         distill, limit = self.distill if with_teacher else None, self.recipe.data.max_length
         teacher = self.teacher.renderer if distill else None
 
-        def inspect(sample: Sample) -> None:
+        def inspect(sample: Sample) -> Size:
             sequence = model.renderer.render(sample.student_view(), limit)
-            if distill and teacher:
-                teacher_sequence(teacher, distill, sample, sequence)
+            hinted = teacher_sequence(teacher, distill, sample, sequence).slots if distill and teacher else ()
+            pictures = {slots.picture.digest: len(slots.positions) for slots in (*hinted, *sequence.slots)}
+            return Size(len(sequence.ids), len(sequence.scored), pictures)
 
         limits = [(r.fingerprint, r.context_length) for r in (model.renderer, teacher) if r]
         inspector = Inspector(digest(limits, limit, distill and (distill.intro, distill.transition)), inspect)
         with self.team.leader_first():
             shelf = Shelf(self.store / "index/data", is_fresh=not self.team.leads)
-            data = Dataset.scan(key, sources, distill is not None, inspector, shelf)
+            web = Web(self.recipe.data.web_hosts, self.store / "web")
+            data = Dataset.scan(key, sources, distill is not None, inspector, shelf, web)
         self._require_agreement(f"rows in {key}", data.digest)
         return data
 
@@ -155,6 +168,8 @@ class Run:
         settings["name"], settings["model"]["revision"] = self.folder.name, self.origin.files.revision
         if self.distill and self.distill.teacher:
             settings["objective"]["teacher"]["revision"] = self.teacher.files.revision
+        for key, number, source in self.recipe.data.sources:
+            settings["data"][key][number]["revision"] = pinned_revision(source)
         return Recipe.model_validate(settings)
 
     def write_record(self) -> Record:

@@ -39,6 +39,14 @@ _ARRAYS = {
     "weights": pa.float16(),
 }
 _MATRICES = ("ids", "log_probs", "log_tail")
+_SHARD_BYTES, _ROW_BYTES = 3000, 30
+
+
+def estimated_bytes(shards: int, rows: int, tokens: int, top_k: int, temperatures: int) -> int:
+    """Before compression, which depends on the teacher."""
+    per_token = {"ids": top_k, "log_probs": top_k, "log_tail": temperatures}
+    token_bytes = sum(kind.byte_width * per_token.get(field, 1) for field, kind in _ARRAYS.items())
+    return shards * _SHARD_BYTES + rows * _ROW_BYTES + tokens * token_bytes
 
 
 def encode(traces: list[Trace], name: str) -> bytes:

@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import tracemalloc
@@ -7,36 +6,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from stillhouse.data import tables
 from stillhouse.data.dataset import Dataset
+from stillhouse.data.facts import Size
 from stillhouse.data.index import Inspector, Shelf
 from stillhouse.data.plan import Plan
+from stillhouse.data.tables import base
 from stillhouse.errors import InputError
 from stillhouse.recipe.schema import Source
 from stillhouse.store import locate
+from tests.support.data import jsonl, parquet, samples, scan
 from tests.support.rows import png
 
 ROWS = [{"id": str(i), "question": f"q{i}", "answer": f"a{i}"} for i in range(150)]
-
-
-def jsonl(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
-
-
-def parquet(rows, **options):
-    output = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(rows), output, **options)
-    return output.getvalue()
-
-
-def scan(path, inspected=None, **source):
-    inspector = Inspector("any", (inspected if inspected is not None else []).append)
-    shelf = locate(os.environ["STILLHOUSE_CACHE"])
-    return Dataset.scan("data.train", [Source(path=str(path), **source)], True, inspector, Shelf(shelf))
-
-
-def samples(data):
-    return [sample for _, block in data.read() for sample in block]
 
 
 @pytest.mark.parametrize("group", [None, 1, 50, 100, 1000])
@@ -67,9 +48,9 @@ def test_folders_globs_and_limits(store):
 
 def test_a_folder_with_data_that_cannot_be_read_is_refused(tmp_path):
     (tmp_path / "d").mkdir()
-    for name in ("a.jsonl", "b.json"):
+    for name in ("a.jsonl", "b.xlsx"):
         (tmp_path / "d" / name).write_bytes(jsonl(ROWS))
-    with pytest.raises(InputError, match=r"takes in b\.json"):
+    with pytest.raises(InputError, match=r"takes in b\.xlsx"):
         scan(tmp_path / "d")
     assert len(scan(tmp_path / "d/*.jsonl")) == 150
 
@@ -132,12 +113,12 @@ def test_numbers_keep_their_spelling_and_broken_lines_fail_alone(tmp_path):
         ("a.jsonl", b"", {}, "holds no rows"),
         ("a.jsonl", b"x" * 2000, {}, "row 1 is longer than"),
         ("a.jsonl", json.dumps(ROWS, indent=1).encode(), {}, "JSON array"),
-        ("a.csv", b"question,answer", {}, "ends in one of"),
+        ("a.txt", b"question,answer", {}, "ends in one of"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_unusable_files_get_one_message(tmp_path, monkeypatch, name, content, source, message):
-    monkeypatch.setattr(tables, "MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr(base, "MAX_ROW_BYTES", 1000)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         scan(tmp_path / name, **source)
@@ -150,7 +131,7 @@ def test_rows_are_not_held_in_memory(tmp_path, name):
     pages = {"write_batch_size": 16, "use_dictionary": False}
     (tmp_path / name).write_bytes(parquet(rows, **pages) if name.endswith("parquet") else jsonl(rows))
     arrow = []
-    inspector = Inspector("any", lambda _: arrow.append(pa.total_allocated_bytes()))
+    inspector = Inspector("any", lambda _: arrow.append(pa.total_allocated_bytes()) or Size(1, 1, {}))
     tracemalloc.start()
     data = Dataset.scan(
         "data.train", [Source(path=str(tmp_path / name))], True, inspector, Shelf(locate(str(tmp_path)))

@@ -3,6 +3,7 @@ import struct
 import zlib
 
 import numpy as np
+import png as pypng
 import pytest
 from PIL import Image
 
@@ -71,3 +72,26 @@ def test_every_orientation_of_real_photographs(shared):
         for orientation in range(2, 9):
             turned = pixels((shared / f"exif_orientation/{name}_{orientation}.jpg").read_bytes())
             assert np.abs(turned - upright).mean() < 6
+
+
+def test_every_file_of_pngsuite_against_another_decoder(shared):
+    files = sorted((shared / "pngsuite").glob("*.png"))
+    assert len(files) > 150
+    for file in files:
+        width, height, rows, facts = pypng.Reader(bytes=file.read_bytes()).read()
+        stored = np.array(list(rows), float).reshape(height, width, -1)
+        if facts.get("palette") and stored.shape[2] == 1:
+            values = np.array([(*colour, 255)[:4] for colour in facts["palette"]])[stored[..., 0].astype(int)] / 255
+        else:
+            values = stored / (2 ** facts["bitdepth"] - 1)
+        colour, alpha = (values[..., :-1], values[..., -1:]) if values.shape[2] in (2, 4) else (values, 1)
+        if "transparent" in facts:
+            alpha = (stored != facts["transparent"]).any(-1, keepdims=True)
+        # Pillow drops the low byte of deep colour and of deep alpha, where this rounds.
+        error = np.abs(pixels(file.read_bytes()) - 255 * (colour * alpha + 1 - alpha)).max()
+        assert error < (2 if facts["bitdepth"] == 16 else 0.6), file.name
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+def test_cmyk_becomes_the_colour_that_it_prints(kind):
+    assert np.abs(pixels(encoded(Image.new("CMYK", (8, 8), (0, 255, 255, 51)), kind)) - (204, 0, 0)).max() <= 2

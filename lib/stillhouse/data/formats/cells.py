@@ -1,51 +1,61 @@
 """A row's cells under our field names, read as text or as pictures."""
 
-import base64
-import binascii
+import ast
+import json
 import math
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from stillhouse.data.images import Picture
+from stillhouse.data.media import PICTURE_NAME, VIDEO_NAME, Places, is_bare_base64
 from stillhouse.data.sample import Image, Part, Text
-from stillhouse.errors import InputError, RowError
-from stillhouse.store import StorePath, locate
+from stillhouse.data.video import Video, evenly_spaced
+from stillhouse.errors import RowError
+from stillhouse.recipe.schema import Source
 
-PICTURE_FIELDS = ("image", "images", "teacher_image", "teacher_images")
-MARKER = "<image>"
-_PICTURE_NAME = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
+PICTURE_FIELDS = ("image", "images", "video", "videos", "teacher_image", "teacher_images")
+_FRAMES = 8
+_LONGEST_LITERAL = 1 << 20
+"""Python's parser needs hundreds of times its input in memory."""
 
 
 class Cells:
-    def __init__(self, row: dict[str, Any], columns: dict[str, str | None], folder: StorePath, hints: bool) -> None:
+    def __init__(self, row: dict[str, Any], columns: dict[str, str | None], places: Places, hints: bool) -> None:
         self._row = row
         self._cells = {column.strip().lower(): value for column, value in row.items()} | row
         self._columns = columns
         self._taken = {column.strip().lower() for column in columns.values() if column}
-        self._folder = folder
+        self._places = places
         self._read = {field.lower() for field, column in columns.items() if column is None}
         self.wants_hints = hints
+
+    def of(self, row: dict[str, Any]) -> "Cells":
+        """Another row of the same file."""
+        return Cells(row, self._columns, self._places, self.wants_hints)
+
+    def has(self, field: str) -> bool:
+        """Whether the cell holds something. Unlike `get`, it does not count as a use."""
+        return not _is_empty(self._cells.get(self._column(field)))
 
     def has_column(self, field: str) -> bool:
         return self._column(field) in self._cells
 
-    def expects_pictures(self) -> bool:
-        return self.has_column("image") or self.has_column("images")
+    def expects_media(self) -> bool:
+        return self.has_column("image") or self.has_column("images") or self.has("video") or self.has("videos")
 
     def get(self, field: str, default: Any = None) -> Any:
         """The cell, or the default where it is absent, null, NaN or empty."""
         column = self._column(field)
         self._read.add(column.strip().lower())
         value = self._cells.get(column)
-        blank = isinstance(value, str) and not value.strip()
-        if value is None or value == [] or blank or (isinstance(value, float) and math.isnan(value)):
-            return default
-        return value
+        return default if _is_empty(value) else value
 
     def unread(self) -> dict[str, Any]:
-        """Cells that nothing asked for, and that the source does not ignore on purpose."""
-        return {name: value for name, value in self._row.items() if name.strip().lower() not in self._read}
+        """Cells that hold something that nothing asked for, and that the source does not ignore on purpose."""
+        unread = ((name, value) for name, value in self._row.items() if name.strip().lower() not in self._read)
+        return {name: value for name, value in unread if not _is_empty(value)}
 
     def text(self, field: str, default: str | None = None) -> str:
         """Without a default, the cell is required."""
@@ -55,34 +65,39 @@ class Cells:
         return as_text(value, field)
 
     def images(self, *fields: str, privileged: bool = False) -> list[Image]:
-        values: list[Any] = []
-        for field in fields:
-            value = self.get(field, [])
-            values += value if isinstance(value, list) else [value]
+        values = self._media(*fields)
         if privileged and not self.wants_hints:
             return []
-        empty = (None, "", {"bytes": None, "path": None})
-        return [Image(self.picture(value), privileged) for value in values if value not in empty]
+        return [Image(self.picture(value), privileged) for value in values]
+
+    def shown(self, source: Source) -> list[Image]:
+        """The student's pictures, then the frames of its videos."""
+        return self.images("image", "images") + [frame for frames in self.videos(source) for frame in frames]
+
+    def videos(self, source: Source) -> list[list[Image]]:
+        """The frames of each."""
+        values = self._media("video", "videos")
+        if values and all(isinstance(value, str) and PICTURE_NAME.search(value) for value in values):
+            values = values if all(value.lower().endswith(".gif") for value in values) else [values]
+        return [self.frames(value, source) for value in values]
+
+    def frames(self, value: Any, source: Source) -> list[Image]:
+        """Of a video file, or of a list of pictures that were taken from one."""
+        count = source.frames or _FRAMES
+        if isinstance(value, list):
+            return [Image(self.picture(item)) for item in evenly_spaced(value, min(count, len(value)))]
+        return list(map(Image, Video(self._places.content(value), count).frames()))
 
     def hints(self) -> list[Part]:
         text = self.text("teacher_text", "")
         return [*self.images("teacher_image", "teacher_images", privileged=True), *([Text(text, True)] if text else [])]
 
     def picture(self, value: Any) -> Picture:
-        if isinstance(value, dict):
-            value = value.get("bytes") or value.get("path") or value.get("url")
-        if isinstance(value, bytes):
-            return Picture(value)
-        if not isinstance(value, str) or "\0" in value:
-            raise RowError("An image must be bytes, {bytes, path}, a path or a data: address.")
-        try:
-            if value.startswith("data:"):
-                return Picture(base64.b64decode(value.partition(",")[2]))
-            if "://" in value or value.startswith("/"):
-                return Picture(locate(value))
-        except (binascii.Error, ValueError, InputError) as error:
-            raise RowError(f"An image cannot be loaded: {error}") from error
-        return Picture(self._folder / as_text(value, "image path").replace("\\", "/"))
+        return Picture(self._places.content(value))
+
+    def _media(self, *fields: str) -> list[Any]:
+        values = (value for field in fields for value in as_list(self.get(field, []), "[{"))
+        return [value for value in values if not _is_empty(value)]
 
     def _column(self, field: str) -> str:
         column = self._columns.get(field, field)
@@ -91,6 +106,23 @@ class Cells:
         if column is None or taken:
             return "\0"
         return column if column in self._cells else column.strip().lower()
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value in (None, [], {"bytes": None, "path": None}) or (isinstance(value, float) and math.isnan(value))
+
+
+def as_list(value: Any, openings: str = "[") -> list[Any]:
+    """A list, also where CSV has made text of it: JSON, or what pandas writes. Anything else is a list of one."""
+    if isinstance(value, str) and value.lstrip().startswith(tuple(openings)):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = ast.literal_eval(value.strip()) if len(value) < _LONGEST_LITERAL else value
+    return value if isinstance(value, list) else [value]
 
 
 def as_text(value: Any, field: str) -> str:
@@ -103,11 +135,12 @@ def as_text(value: Any, field: str) -> str:
 
 
 def looks_like_picture(value: Any, by_name: bool) -> bool:
-    """`by_name` also counts text that ends like a picture's file name."""
+    """`by_name` also counts text that ends like the name of a picture or a video, and bare base64."""
     if isinstance(value, list):
         return any(looks_like_picture(item, by_name) for item in value)
     if isinstance(value, dict):
         return "bytes" in value and looks_like_picture(value["bytes"] or value.get("path"), by_name=True)
     if isinstance(value, str):
-        return value.startswith("data:image/") or (by_name and bool(_PICTURE_NAME.search(value)))
+        is_named = by_name and (PICTURE_NAME.search(value) or VIDEO_NAME.search(value) or is_bare_base64(value))
+        return value.startswith("data:image/") or bool(is_named)
     return isinstance(value, bytes) and value.startswith((b"\x89PNG", b"\xff\xd8", b"RIFF", b"GIF8", b"BM", b"II*"))

@@ -1,0 +1,100 @@
+"""What the pass over a file learns of each row, kept beside the index for `check` and for the held-out share."""
+
+import io
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stillhouse.data.sample import Sample
+from stillhouse.digests import digest
+from stillhouse.store import StorePath
+from stillhouse.store.documents import DELETE_IT, FORMAT_VERSION, DamagedError
+
+_GROUP_ROWS = 4096
+SCHEMA = pa.schema(
+    {
+        "row": pa.int64(),
+        "content": pa.binary(16),
+        "subject": pa.uint64(),
+        "pictured": pa.bool_(),
+        "hinted": pa.bool_(),
+        "tokens": pa.int32(),
+        "supervised": pa.int32(),
+        "media": pa.list_(pa.uint64()),
+        "pictures": pa.list_(pa.uint64()),
+        "picture_tokens": pa.list_(pa.int32()),
+    },
+    {"format_version": str(FORMAT_VERSION)},
+)
+
+
+@dataclass(frozen=True)
+class Size:
+    """A sample in tokens."""
+
+    tokens: int
+    supervised: int
+    pictures: Mapping[str, int]
+    """The embeddings of each picture, by its digest. Those that the teacher alone sees are included."""
+
+
+def facts_of(sample: Sample, size: Size) -> dict[str, Any]:
+    """`subject` is what the row asks about: the student's pictures, or without any the user's words."""
+    student = sample.student_view()
+    shown = sorted({picture.file_digest for picture in student.pictures})
+    return {
+        "content": bytes.fromhex(sample.digest()),
+        "subject": _number(digest(shown or [turn.text for turn in student.turns if turn.role == "user"])),
+        "pictured": bool(shown),
+        "hinted": sample.has_hints,
+        "tokens": size.tokens,
+        "supervised": size.supervised,
+        "media": sorted({_number(picture.file_digest) for picture in sample.pictures}),
+        "pictures": list(map(_number, size.pictures)),
+        "picture_tokens": list(size.pictures.values()),
+    }
+
+
+def _number(hexadecimal: str) -> int:
+    return int(hexadecimal[:16], 16)
+
+
+class FactsWriter:
+    def __init__(self, file: Any) -> None:
+        self._writer = pq.ParquetWriter(file, SCHEMA, compression="zstd", use_dictionary=False)
+        self._waiting: list[Any] = []
+
+    def add(self, rows: list[dict[str, Any]]) -> None:
+        self._waiting.append(pa.Table.from_pylist(rows, SCHEMA))
+        if sum(map(len, self._waiting)) >= _GROUP_ROWS:
+            self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        self._writer.close()
+
+    def _flush(self) -> None:
+        self._writer.write_table(pa.concat_tables([SCHEMA.empty_table(), *self._waiting]))
+        self._waiting = []
+
+
+@contextmanager
+def writing_facts(place: StorePath) -> Iterator[FactsWriter]:
+    with tempfile.NamedTemporaryFile() as file:
+        with closing(FactsWriter(file.name)) as writer:
+            yield writer
+        place.upload(Path(file.name))
+
+
+def read_facts(place: StorePath) -> Any:
+    """A table with a line for each row of the file. That of a failed row holds only its number."""
+    try:
+        return pq.ParquetFile(io.BytesIO(place.read())).read(use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise DamagedError(f"{place} is damaged.{DELETE_IT}") from error

@@ -1,0 +1,135 @@
+"""From messages to turns, with the row's pictures and videos in the places that the messages mark."""
+
+import re
+from itertools import zip_longest
+from typing import Any
+
+from stillhouse.data.formats.cells import Cells, as_list, as_text
+from stillhouse.data.formats.grounding import grounded
+from stillhouse.data.media import PICTURE_NAME
+from stillhouse.data.sample import Image, Part, Role, Text, Turn
+from stillhouse.errors import RowError
+from stillhouse.recipe.schema import Source
+
+_ROLES: tuple[Role, ...] = ("system", "user", "assistant")
+_OTHER_NAMES = {"human": "user", "gpt": "assistant", "developer": "system"}
+_KINDS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+}
+_Piece = Part | str
+"""`image` or `video` stands for the row's next one."""
+
+
+def listed_messages(value: Any, field: str) -> list[dict[str, Any]]:
+    """Each with a `role` and a `content`, whatever their names and their case were."""
+    items = as_list(value)
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+        # The `datasets` library stores a sequence of structures as a structure of lists.
+        items = [dict(zip(value, cells, strict=True)) for cells in zip_longest(*value.values())]
+    if not all(isinstance(item, dict) for item in items):
+        raise RowError(f"{field} must be a list of {{role, content}} or of {{from, value}}.")
+    messages = [{str(key).lower(): cell for key, cell in item.items() if cell is not None} for item in items]
+    for message in messages:
+        role = str(message.get("role", message.get("from", ""))).strip().lower()
+        message |= {"role": _OTHER_NAMES.get(role, role), "content": message.get("content", message.get("value"))}
+    return messages
+
+
+def with_tagged_pictures(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Qwen-VL's data names a picture inside the text, as `<img>a.png</img>`."""
+
+    def content(text: str) -> list[dict[str, str]] | str:
+        pieces = re.split(r"<img>([^<>]+)</img>", text)
+        if len(pieces) == 1 or not all("://" in name or PICTURE_NAME.search(name) for name in pieces[1::2]):
+            return text
+        kinds = ["text", "image"] * len(pieces)
+        return [{"type": kind, kind: piece} for kind, piece in zip(kinds, pieces, strict=False) if piece]
+
+    tagged = (m["role"] == "user" and isinstance(m["content"], str) for m in messages)
+    return [m | {"content": content(m["content"])} if may else m for m, may in zip(messages, tagged, strict=True)]
+
+
+def turns_of(messages: list[dict[str, Any]], cells: Cells, source: Source) -> list[Turn]:
+    media = {"video": cells.videos(source), "image": [[image] for image in cells.images("image", "images")]}
+    # LLaVA marks a video as it marks a picture.
+    markers = {"<image>": "image" if media["image"] or not media["video"] else "video"} if cells.expects_media() else {}
+    markers |= {"<video>": "video"} if media["video"] else {}
+    if len(messages) == 1 and messages[0]["role"] == "assistant" and any(media.values()):
+        chat = _interleaved(_pieces(messages[0]["content"], markers, cells, source))
+    else:
+        chat = [_message(message, markers, cells, source) for message in messages]
+    roles = [role for role, _ in chat]
+    if "user" not in roles or roles[-1] != "assistant" or roles.index("assistant") < roles.index("user"):
+        raise RowError("A chat needs a user turn before the first assistant turn, and must end with the assistant.")
+
+    opening = chat[roles.index("user")][1]
+    for kind, items in media.items():
+        places = sum(pieces.count(kind) for _, pieces in chat)
+        if places == 0:
+            opening[:0] = [kind] * len(items)
+        elif places != len(items):
+            raise RowError(f"The chat marks {places} places for {kind}s, but the row has {len(items)}.")
+    opening += cells.hints()
+
+    unplaced = {kind: iter(items) for kind, items in media.items()}
+    turns = [
+        Turn(role, tuple(part for p in pieces for part in (next(unplaced[p]) if isinstance(p, str) else [p])))
+        for role, pieces in chat
+    ]
+    for number, turn in enumerate(turns, 1):
+        if turn.role == "assistant" and not turn.text.strip():
+            raise RowError(f"Message {number} is the assistant's and has no text.")
+        if turn.role == "assistant" and turn.text.strip() in markers and any(media.values()):
+            raise RowError(f"Message {number} answers with a picture, and only text can be trained on.")
+    return grounded([turn for turn in turns if turn.role != "system" or turn.text], cells, source)
+
+
+def _message(
+    message: dict[str, Any], markers: dict[str, str], cells: Cells, source: Source
+) -> tuple[Role, list[_Piece]]:
+    role = message["role"]
+    if role not in _ROLES:
+        found = f"the role {role[:40]!r}" if role else "no role"
+        raise RowError(f"A message has {found}. Use {', '.join(_ROLES)}.")
+    if message.get("tool_calls") or message.get("function_call"):
+        raise RowError("A message has tool calls, which are not supported.")
+    if role == "assistant" and any(message.get(key) in (0, "0.0") for key in ("weight", "loss")):
+        raise RowError(
+            "A message is left out of the loss by its weight or loss, but every assistant turn is trained on. "
+            "Remove that key, or the row."
+        )
+    return role, _pieces(message["content"], markers if role == "user" else {}, cells, source)
+
+
+def _pieces(content: Any, markers: dict[str, str], cells: Cells, source: Source) -> list[_Piece]:
+    if isinstance(content, list):
+        return [piece for item in content for piece in _listed_part(item, cells, source)] or [Text("")]
+    text = as_text("" if content is None else content, "content of a message")
+    pieces = re.split(f"({'|'.join(markers)})", text) if markers else [text]
+    return [markers.get(piece) or Text(piece) for piece in pieces if piece] or [Text("")]
+
+
+def _listed_part(item: Any, cells: Cells, source: Source) -> list[_Piece]:
+    name = item.get("type") if isinstance(item, dict) else type(item).__name__
+    if not (kind := _KINDS.get(str(name))):
+        raise RowError(f"A message has content of type {name!r}. Use text, image or video.")
+    if kind == "text":
+        return [Text(as_text(item.get("text"), "text of a message"))]
+    if not (inline := next(filter(None, map(item.get, (kind, f"{kind}_url", "path", "url", "base64"))), None)):
+        return [kind]
+    return [*cells.frames(inline, source)] if kind == "video" else [Image(cells.picture(inline))]
+
+
+def _interleaved(pieces: list[_Piece]) -> list[tuple[Role, list[_Piece]]]:
+    """ms-swift's rows for pre-training are one text with pictures in it. The text after each is its answer."""
+    chat: list[tuple[Role, list[_Piece]]] = [("user", [])]
+    for piece in pieces:
+        has_picture = len(chat) > 1 or any(not isinstance(each, Text) for each in chat[0][1])
+        is_answer = isinstance(piece, Text) and piece.text.strip() and (has_picture or len(pieces) == 1)
+        role: Role = "assistant" if is_answer else "user"
+        if chat[-1][0] != role:
+            chat.append((role, []))
+        chat[-1][1].append(piece)
+    return chat

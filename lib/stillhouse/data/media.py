@@ -1,0 +1,60 @@
+"""The ways in which a cell holds a picture or a video, or says where it is."""
+
+import base64
+import binascii
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from stillhouse.data.web import Web, web_path
+from stillhouse.errors import InputError, RowError
+from stillhouse.store import StorePath, locate
+
+PICTURE_NAME = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
+VIDEO_NAME = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi)$", re.IGNORECASE)
+_SIGNATURE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|RIFF|GIF8|BM....\0\0|II\*\0|MM\0\*|....ftyp|\x1aE\xdf\xa3|P[1-6]\s", re.S
+)
+_BASE64 = re.compile(r"[A-Za-z0-9+/_\-\r\n]{32,}={0,2}\s*")
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where a file's rows may point."""
+
+    folder: StorePath
+    """Where relative paths start."""
+    web: Web | None = None
+
+    def content(self, value: Any) -> bytes | StorePath:
+        if isinstance(value, dict):
+            value = value.get("bytes") or value.get("path") or value.get("url")
+        if isinstance(value, bytes):
+            return value
+        if not isinstance(value, str) or re.search("[\0\ud800-\udfff]", value[:5000]):
+            raise RowError("An image or a video must be bytes, {bytes, path}, base64, a path or an address.")
+        if value.startswith("data:"):
+            return from_base64(value.partition(",")[2])
+        if is_bare_base64(value):
+            return from_base64(value)
+        if value[:20].lstrip().lower().startswith(("http://", "https://")):
+            return web_path(value.strip(), self.web)
+        try:
+            if "://" in (value := value.strip().removeprefix("file://")) or value.startswith("/"):
+                return locate(value)
+        except InputError as error:
+            raise RowError(f"An image cannot be loaded: {error}") from error
+        return self.folder / value.replace("\\", "/")
+
+
+def from_base64(text: str) -> bytes:
+    """In either alphabet, with or without its padding."""
+    try:
+        return base64.urlsafe_b64decode(text + "==")
+    except (binascii.Error, ValueError) as error:
+        raise RowError(f"An image's base64 is damaged: {error}. A spreadsheet cuts cells that are long.") from error
+
+
+def is_bare_base64(text: str) -> bool:
+    """A JPEG's starts with a slash, as a path does, so only its first bytes tell the two apart."""
+    return bool(_BASE64.fullmatch(text[:64]) and _SIGNATURE.match(from_base64(text[:16])) and "." not in text)
