@@ -12,6 +12,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 WORKERS = min(16, os.cpu_count() or 1)
+READERS = WORKERS + 2
+"""Threads that read rows also wait: for files, for each other and for the interpreter lock."""
 
 
 def ahead(work: Callable[[T], R], items: Iterable[T], depth: int = 1, workers: int = 1) -> Iterator[R]:

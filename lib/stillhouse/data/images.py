@@ -2,6 +2,8 @@
 
 import io
 import struct
+import threading
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -59,17 +61,23 @@ class Picture(Encoded):
             raise RowError(f"{self} is unreadable: {gist(error)}.") from error
 
 
-def _size_of(picture: Picture) -> tuple[int, int]:
-    """Rows often share a picture, and each epoch asks again, so the sizes of sound pictures are remembered."""
-    known = _remembered(picture.digest)
-    if not known:
-        known.append(picture._upright().size)
-    return known[0]
+@dataclass
+class _Remembered:
+    size: tuple[int, int] | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 @lru_cache(1 << 14)
-def _remembered(digest: str) -> list[tuple[int, int]]:
-    return []
+def _remembered(digest: str) -> _Remembered:
+    return _Remembered()
+
+
+def _size_of(picture: Picture) -> tuple[int, int]:
+    """Neighbouring rows often share a picture, and one thread decodes it for all of them."""
+    known = _remembered(picture.digest)
+    with known.lock:
+        known.size = known.size or picture._upright().size
+        return known.size
 
 
 def _scale_colour_key(image: Image.Image, data: bytes) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from stillhouse.background import parallel
+from stillhouse.background import READERS, ahead, parallel
 from stillhouse.data.facts import FactsWriter, Size, facts_of, writing_facts
 from stillhouse.data.files import DataFile
 from stillhouse.data.formats import check_columns
@@ -150,7 +150,7 @@ def _scan(
     extents: dict[Extent, list[Block]] = {}
     columns, unread, refers = set[str](), set[str](), False
     rows = islice(((extent, row) for extent, rows in file.table.scan() for row in rows), limit)
-    judged = parallel(lambda pair: (pair[0], _judge(file, inspector, pair[1])), rows)
+    judged = ahead(lambda pair: (pair[0], _judge(file, inspector, pair[1])), rows, 2 * READERS, READERS)
     for extent, pairs in groupby(judged, itemgetter(0)):
         while batch := [verdict for _, verdict in islice(pairs, BLOCK_ROWS)]:
             extents.setdefault(extent, []).append(_block(batch))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
-from stillhouse.background import WORKERS
+from stillhouse.background import READERS
 from stillhouse.data.encoded import Encoded
 from stillhouse.data.images import MAX_PIXELS, Picture
 from stillhouse.digests import bytes_digest
@@ -88,7 +88,7 @@ class _Reel:
             return self._frames
 
 
-_reel = lru_cache(WORKERS + 1)(_Reel)
+_reel = lru_cache(READERS)(_Reel)
 
 
 def _decode(video: Video) -> list[Image.Image]:

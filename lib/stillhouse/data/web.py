@@ -10,7 +10,7 @@ import urllib3
 from urllib3.exceptions import HTTPError, LocationParseError
 from urllib3.util import Url, parse_url
 
-from stillhouse.background import WORKERS
+from stillhouse.background import READERS
 from stillhouse.data import encoded
 from stillhouse.digests import digest
 from stillhouse.errors import RowError
@@ -113,4 +113,4 @@ def _is_match(url: Url, listed: str) -> bool:
 
 @cache
 def _pool() -> urllib3.PoolManager:
-    return urllib3.PoolManager(maxsize=WORKERS, retries=_RETRY, timeout=20, headers={"User-Agent": "stillhouse"})
+    return urllib3.PoolManager(maxsize=READERS, retries=_RETRY, timeout=20, headers={"User-Agent": "stillhouse"})

@@ -78,12 +78,13 @@ def _nearest(
     needs: Iterable[tuple[str, tuple[str, ...]]], has: Callable[[str], bool], source: Source
 ) -> tuple[str, list[str]]:
     """The first format that has all that it needs, or else that which comes closest, with the fields that it lacks."""
-    options = [
-        (name, [f for f in fields if not has(f) and not (source.prompt and f in _PROMPTS)], any(map(has, fields)))
-        for name, fields in needs
-    ]
-    name, lacking, _ = min(options, key=lambda option: (bool(option[1]), not option[2]))
-    return name, lacking
+    begun, others = list[tuple[str, list[str]]](), list[tuple[str, list[str]]]()
+    for name, fields in needs:
+        lacking = [field for field in fields if not has(field) and not (source.prompt and field in _PROMPTS)]
+        if not lacking:
+            return name, lacking
+        (begun if any(map(has, fields)) else others).append((name, lacking))
+    return (begun or others)[0]
 
 
 def _refuse_ignored_pictures(cells: Cells, source: Source) -> None:
