@@ -14,7 +14,7 @@ from stillhouse.background import READERS
 from stillhouse.data import encoded
 from stillhouse.digests import digest
 from stillhouse.errors import RowError
-from stillhouse.store import Entry, StorePath
+from stillhouse.store import Entry, StorePath, read_document, write_document
 from stillhouse.store.read_only import ReadOnlyPath
 
 SECONDS = 120
@@ -55,13 +55,21 @@ class WebPath(ReadOnlyPath):
         return iter(())
 
     def fetched(self) -> StorePath:
-        if not self._copy.exists():
+        """A failure is kept too. If links came and went, so would rows, and no run could be continued."""
+        if self._copy.exists():
+            return self._copy
+        failure = self.web.copies / f"failed/{digest(self.address, self.web.hosts)}.json"
+        if not (known := read_document(failure)):
             try:
                 self._copy.create(self._download())
+                return self._copy
             except HTTPError as error:  # Its text would quote the whole address.
                 cause = type(getattr(error, "reason", None) or error).__name__
-                raise RowError(f"{self} cannot be fetched ({cause}).") from None
-        return self._copy
+                known = {"reason": f"{self} cannot be fetched ({cause})."}
+            except RowError as error:
+                known = {"reason": str(error)}
+            write_document(failure, known)
+        raise RowError(f"{known['reason']} To try again, delete {failure.parent}.")
 
     @property
     def _copy(self) -> StorePath:

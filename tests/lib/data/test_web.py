@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from stillhouse.data import encoded, web
@@ -34,7 +36,7 @@ def test_a_redirect_is_followed_only_to_listed_hosts(tmp_path):
         assert len(scan(file, hosts=[server.host, other.host])) == 1
 
 
-def test_failures_name_their_cause_without_the_signature_and_are_tried_again(tmp_path, monkeypatch):
+def test_failures_name_their_cause_without_the_signature_and_stand_until_deleted(tmp_path, monkeypatch):
     monkeypatch.setattr(encoded, "MAX_BYTES", 1 << 20)
     monkeypatch.setattr(web._RETRY, "backoff_factor", 0)
     answers = {
@@ -52,6 +54,9 @@ def test_failures_name_their_cause_without_the_signature_and_are_tried_again(tmp
         assert all(cause in reason for (_, cause), reason in zip(answers.values(), found, strict=True)), found
         assert not [path for path in (tmp_path / "cache").rglob("*.*") if b"hunter2" in path.read_bytes()]
         answers["busy"] = (picture(""), "")
+        asked = len(server.requests)
+        assert (len(scan(file, hosts=[server.host])), len(server.requests)) == (0, asked)
+        shutil.rmtree(found[0].partition("To try again, delete ")[2].removesuffix("."))
         assert len(scan(file, hosts=[server.host])) == 1
 
 
