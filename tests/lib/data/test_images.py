@@ -69,7 +69,7 @@ def test_a_huge_picture_is_refused_from_its_header(side):
 def test_every_orientation_of_real_photographs(shared):
     for name in ("Landscape", "Portrait"):
         upright = np.asarray(Image.open(io.BytesIO((shared / f"exif_orientation/{name}_1.jpg").read_bytes())))
-        for orientation in range(2, 9):
+        for orientation in range(9):
             turned = pixels((shared / f"exif_orientation/{name}_{orientation}.jpg").read_bytes())
             assert np.abs(turned - upright).mean() < 6
 

@@ -13,7 +13,7 @@ PICTURES = {name: png(seed) for seed, name in enumerate("xyz")}
 INSTRUCTIONS = {
     "a": {"instruction": "Qa", "answer": "Aa", "image_ids": ["x"], "rel_ins_ids": []},
     "b": {"instruction": "Qb", "answer": "Ab", "image_ids": ["x"], "rel_ins_ids": ["a"]},
-    "c": {"instruction": "Qc", "answer": "Ac", "image_ids": ["y", "z"], "rel_ins_ids": ["b"]},
+    "c": {"instruction": "Qc", "answer": "Ac", "Image_IDs": ["y", "z"], "rel_ins_ids": ["b"]},
 }
 
 

@@ -20,7 +20,7 @@ def read(cells: Cells, source: Source) -> list[Turn]:
         images = [images[-1], *[[]] * (len(chain) - 1)]
 
     turns = []
-    if descriptions := settings.task_description:
+    if descriptions := list(filter(None, settings.task_description)):
         chosen = int(digest(str(cells.get("id"))), 16) % len(descriptions)
         turns.append(Turn("system", (Text(descriptions[chosen]),)))
     for example, shown in zip(chain, images, strict=True):

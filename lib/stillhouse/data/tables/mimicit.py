@@ -41,6 +41,7 @@ class Joined:
         for number, row in rows:
             try:
                 if isinstance(row, dict):
+                    row = _in_lower_case(row)
                     if (context := self._context(row)) is None:
                         continue
                     row = self._with_images(row) | {"in_context": list(map(self._example, context))}
@@ -71,8 +72,12 @@ class Joined:
         return row | {"images": images}
 
 
+def _in_lower_case(row: dict[str, Any]) -> dict[str, Any]:
+    return {column.strip().lower(): cell for column, cell in row.items()}
+
+
 def _by_id(table: Table) -> Iterator[tuple[str, bytes]]:
-    rows = (row for _, row in every_row(table) if isinstance(row, dict))
+    rows = (_in_lower_case(row) for _, row in every_row(table) if isinstance(row, dict))
     return ((str(row.get("id")), json.dumps(row, default=str).encode()) for row in rows)
 
 
@@ -114,8 +119,8 @@ def _in_json(path: StorePath) -> Iterator[tuple[str, Any]]:
 def _in_parquet(path: StorePath) -> Iterator[tuple[str, Any]]:
     for _, row in every_row(Parquet(path)):
         assert isinstance(row, dict)
-        names = [column for column in row if column != "base64"]
         # pandas stores the index as one more column, the last.
+        names = sorted((column for column in row if column != "base64"), key=lambda name: name in ("id", "image_id"))
         if "base64" not in row or not names:
             raise InputError(f"{path} needs a column base64 and an index of image ids. It has: {', '.join(row)}.")
         yield str(row[names[-1]]), row["base64"]
