@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tests.support.ranks import Hook, Ranks, send, send_once_there
-from tests.support.rows import MIXED, as_json, plain_rows
+from tests.support.rows import MIXED, as_json, clip, inline, plain_rows
 
 OBJECTIVES = {"sft": ["objective.kind=sft"], "distill": ["objective.kind=distill"]}
 TUNINGS = {"lora": [], "whole": ["model.lora=null", "model.freeze=[]"]}
@@ -85,4 +85,15 @@ def test_a_run_that_is_killed_and_spread_anew_each_time_ends_the_same(project, s
     codes, output = attempt(2, "replicated", Hook(STEP, partial(send, signal.SIGTERM), call=1, rank=0))
     assert codes == [143] * 2, output
     assert "Continuing after step" in project.ranks(2, "train", *settings, "train.parallelism=sharded")
+    assert_same_run(project, "test", "alone")
+
+
+def test_a_mix_with_video_does_not_depend_on_the_ranks_or_on_a_stop(project):
+    project.write("video.jsonl", [{"video": inline(clip(n)), "question": "how long?", "answer": n} for n in (3, 5)])
+    sources = "[{path: train.jsonl, samples: 7}, {path: video.jsonl, samples: 5, frames: 2}]"
+    settings = [*COMMON, *OBJECTIVES["sft"], f"data.train={sources}"]
+    project("train", *settings, "name=alone")
+    project.ranks(2, "train", *settings, hooks=[Hook(STEP, partial(send, signal.SIGTERM), call=2)], expect=143)
+    assert len(project.lines("metrics.jsonl")) < 6
+    project("train", *settings)
     assert_same_run(project, "test", "alone")
