@@ -3,19 +3,15 @@
 import uuid
 from itertools import groupby
 
-from rich.filesize import decimal
 from rich.text import Text
 
-from stillhouse.data.mixing import Mixture
-from stillhouse.data.statistics import Statistics
-from stillhouse.engine.loop import plan_steps
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
-from stillhouse.objectives.distill.teacher import teacher_sequence, temperatures
+from stillhouse.objectives.distill.teacher import teacher_sequence
 from stillhouse.runs.run import Run
 from stillhouse.telemetry import printable
-from stillhouse.traces.shard import estimated_bytes
 from stillhouse_jobs.data_report import report_data
+from stillhouse_jobs.estimates import report_estimates
 from stillhouse_jobs.output import console, say
 
 
@@ -32,7 +28,7 @@ def check(run: Run) -> None:
 
     statistics = report_data(run)
     run.require_unchanged()
-    _estimate(run, statistics)
+    report_estimates(run, statistics)
 
     sample = next(run.train_data.read())[1][0]
     sequence = run.origin.renderer.render(sample.student_view())
@@ -42,20 +38,6 @@ def check(run: Run) -> None:
         teacher = run.teacher.renderer
         _show("The teacher sees", teacher, teacher_sequence(teacher, run.distill, sample, sequence))
     say("Ready to run.")
-
-
-def _estimate(run: Run, statistics: Statistics) -> None:
-    plan, steps = plan_steps(run.recipe, run.train_data)
-    say(f"\nPlan: {steps:,} steps, {plan.steps_per_epoch:,} to an epoch.")
-    if isinstance(plan, Mixture):
-        names = {segment.file.key: segment.source for segment in run.train_data.segments}.values()
-        for name, quota in zip(names, plan.quotas, strict=True):
-            say(f"  An epoch takes {quota:,} rows from {name} ({quota / sum(plan.quotas):.1%}).")
-    if run.distill:
-        tokens = sum(figures.supervised for figures in statistics.sources.values())
-        shape = run.distill.top_k, len(temperatures(run.distill))
-        size = estimated_bytes(len(run.train_data.blocks), len(run.train_data), tokens, *shape)
-        say(f"Traces: up to about {decimal(size)}.")
 
 
 def _show(title: str, renderer: Renderer, sequence: Sequence) -> None:

@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
+from stillhouse.data.statistics import Statistics
 from stillhouse.models import attention
+from stillhouse.models.estimates import cached_values
 from stillhouse.models.families import bagel, gemma3, idefics, qwen_vl
 from stillhouse.models.family import Family
 from stillhouse.models.generation import KeyValueCache
@@ -59,13 +61,17 @@ def test_changing_one_sample_leaves_its_neighbours_unchanged(case):
 
 
 @pytest.mark.parametrize("frozen", ["[vision]", "[vision, projector]"])
-def test_cached_equals_uncached(case, frozen):
+def test_cached_equals_uncached(case, frozen, tmp_path):
     settings = [f"model.freeze={frozen}", "model.lora={rank: 2}"]
     _, expected = one_step(case.open(*settings, "cache.gigabytes=0"))
     one_step(run := case.open(*settings))
     _, gradients = one_step(run, model := load(run))
     torch.testing.assert_close(gradients, expected)
     assert model.features.tiles_encoded == 0
+    stored = sum(load_file(file)["features"].numel() for file in tmp_path.glob("cache/**/*.safetensors"))
+    estimate = cached_values(model.renderer.family, model.network, Statistics(run.train_data).picture_tokens)
+    # LLaVA-NeXT cuts the padding from its tiles only after the cache.
+    assert estimate == pytest.approx(stored, rel=0.3 if case.family == "llava_next" else 0)
     assert bool(model.features.frozen) == (case.family not in (*PADDED, *TEXT_ONLY))
     assert all(gradient.any() for name, gradient in gradients.items() if "k_proj.bias" not in name)
 

@@ -79,12 +79,18 @@ class Pretrained:
         dtype = getattr(torch, precision)
         # In the files' own type, the weights are only mapped, and master weights start from all their bits.
         network = self._network(self._stored_type())
-        adapters = make_trainable(network, self.family, student, train.seed)
-        if train.activation_checkpointing:
-            network.activation_checkpointing_enable(every_n_layers=int(train.activation_checkpointing))
+        adapters = self.prepare(network, student, train)
         placement = choose(network, dtype)
         placement.place(network.train(), self.family, dtype)
         return self._model_class(self.renderer, network, dtype, cache, placement, adapters, train.micro_batch_tokens)
+
+    def prepare(self, network: Network, student: Student, train: Train) -> Any:
+        """Choose what trains and what is recomputed. Returns peft's wrapper, if there are adapters."""
+        adapters = make_trainable(network, self.family, student, train.seed)
+        if train.activation_checkpointing:
+            with self._explained():
+                network.activation_checkpointing_enable(every_n_layers=int(train.activation_checkpointing))
+        return adapters
 
     def outline(self) -> Network:
         """The network's structure, without weights."""
