@@ -15,7 +15,7 @@ VIDEO_NAME = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi)$", re.IGNORECASE)
 _SIGNATURE = re.compile(
     rb"\x89PNG|\xff\xd8\xff|RIFF|GIF8|BM....\0\0|II\*\0|MM\0\*|....ftyp|\x1aE\xdf\xa3|P[1-6]\s", re.S
 )
-_BASE64 = re.compile(r"[A-Za-z0-9+/_\-\r\n]{32,}={0,2}\s*")
+_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{32}")
 
 
 @dataclass(frozen=True)
@@ -57,4 +57,4 @@ def from_base64(text: str) -> bytes:
 
 def is_bare_base64(text: str) -> bool:
     """A JPEG's starts with a slash, as a path does, so only its first bytes tell the two apart."""
-    return bool(_BASE64.fullmatch(text[:64]) and _SIGNATURE.match(from_base64(text[:16])) and "." not in text)
+    return bool(_BASE64.match(text) and _SIGNATURE.match(from_base64(text[:16])) and "." not in text)

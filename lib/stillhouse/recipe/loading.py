@@ -160,16 +160,20 @@ def _resolved(source: dict[str, Any], folder: Path, key: str, count_key: str) ->
     _anchor(source, "media_root", folder)
     for field in ("images_path", "train_config_path") if source["mimicit"] else ():
         _anchor(source["mimicit"], field, folder)
-    if not path.endswith((".yaml", ".yml")):
+    if not _is_yaml(path):
         return [source]
     if "://" in path:
         raise InputError(f"{key}: a data YAML is read with the recipe, so keep it on this machine.")
     file = Path(source["path"])
     listed = listed_sources(_read_yaml(file, "data YAML"), source, count_key)
     sources = [_validated(Source, each, f"{file}, {each['name']}").model_dump(mode="json") for each in listed]
-    if not sources or any(each["path"].endswith((".yaml", ".yml")) for each in sources):
+    if not sources or any(_is_yaml(each["path"]) for each in sources):
         raise InputError(f"{file} must list at least one data set, and no further YAML.")
     return [each for source in sources for each in _resolved(source, file.parent, key, count_key)]
+
+
+def _is_yaml(path: str) -> bool:
+    return path.lower().endswith((".yaml", ".yml"))
 
 
 def _hub_name(path: str, folder: Path) -> str | None:

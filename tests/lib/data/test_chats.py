@@ -170,6 +170,7 @@ def test_objects_fill_their_markers(boxes, objects, expected):
             "2 places for videos",
         ),
         ({"messages": chat(("user", "Q"), ("assistant", "<bbox>")), "objects": {"bbox": [[1, 2]]}}, "set boxes"),
+        ({"question": "Q", "answer": "A", "files": "['a.png']"}, "columns: {image: files}"),
         ({"question": "Q", "answer": "A", "clip": "v.mp4"}, "columns: {video: clip}"),
         ({"question": "Q", "answer": "A", "b64": base64.b64encode(png(0)).decode()}, "columns: {image: b64}"),
         ({"instruction": "Q", "answer": "A", "image_ids": ["a"]}, "mimicit.images_path"),

@@ -4,6 +4,7 @@ import pytest
 
 from stillhouse.data.split import split_off
 from stillhouse.errors import InputError
+from stillhouse.store import locate
 from tests.support.data import jsonl, samples, scan
 from tests.support.rows import inline, png
 
@@ -37,7 +38,9 @@ def test_held_out_rows_stay_held_out_as_the_data_and_the_share_grow(tmp_path):
 def test_no_picture_is_on_both_sides_and_failed_rows_count_once(tmp_path):
     pair = [{"images": [inline(png(n)), inline(png(n + 1))], "question": "Q", "answer": "A"} for n in range(70)]
     hinted = [row(6 * n) | {"teacher_images": inline(png(n + 7))} for n in range(30)]
-    train, held_out = sides = split(tmp_path, [{"question": "Q"}, *pair, *hinted], 0.1)
+    for name, rows in {"a.jsonl": [{"question": "Q"}, *pair], "b.jsonl": hinted}.items():
+        (locate(str(tmp_path)) / f"data/{name}").write(jsonl(rows))
+    train, held_out = sides = split_off(scan(tmp_path / "data"), 0.1)
     pictures = [{picture.digest for sample in samples(side) for picture in sample.pictures} for side in sides]
     assert all(pictures)
     assert not pictures[0] & pictures[1]

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import threading
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -19,6 +20,8 @@ PICTURE_FIELDS = ("image", "images", "video", "videos", "teacher_image", "teache
 _FRAMES = 8
 _LONGEST_LITERAL = 1 << 20
 """Python's parser needs hundreds of times its input in memory."""
+_PARSING = threading.Lock()
+"""In Python 3.11, `ast` fails when two threads use it at once."""
 
 
 class Cells:
@@ -76,7 +79,7 @@ class Cells:
 
     def videos(self, source: Source) -> list[list[Image]]:
         """The frames of each."""
-        values = self._media("video", "videos")
+        values = list(filter(None, self._media("video", "videos")))
         if values and all(isinstance(value, str) and PICTURE_NAME.search(value) for value in values):
             values = values if all(value.lower().endswith(".gif") for value in values) else [values]
         return [self.frames(value, source) for value in values]
@@ -120,7 +123,7 @@ def as_list(value: Any, openings: str = "[") -> list[Any]:
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            with _PARSING, suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 value = ast.literal_eval(value.strip()) if len(value) < _LONGEST_LITERAL else value
     return value if isinstance(value, list) else [value]
 
@@ -138,6 +141,8 @@ def looks_like_picture(value: Any, by_name: bool) -> bool:
     """`by_name` also counts text that ends like the name of a picture or a video, and bare base64."""
     if isinstance(value, list):
         return any(looks_like_picture(item, by_name) for item in value)
+    if isinstance(value, str) and by_name and (items := as_list(value)) != [value]:
+        return looks_like_picture(items, by_name)
     if isinstance(value, dict):
         return "bytes" in value and looks_like_picture(value["bytes"] or value.get("path"), by_name=True)
     if isinstance(value, str):
