@@ -12,7 +12,7 @@ from stillhouse.runs.run import Run
 from stillhouse.runs.sharing import own_blocks, pending_blocks
 from stillhouse.store import read_document, write_document
 from stillhouse.telemetry import log, metrics
-from stillhouse_jobs.status import show_report
+from stillhouse_jobs.status import show_report, standing
 
 
 def evaluate(run: Run, given: str | None = None) -> None:
@@ -29,7 +29,7 @@ def evaluate(run: Run, given: str | None = None) -> None:
     if run.team.leads and (report := read_document(examination.place / "report.json")):
         export_scores(report["metrics"])
         metrics.put("gate_passed", gate.has_passed(report))
-        show_report(report, examination.place)
+        show_report(report, examination.place, () if given else standing(run.recipe, run.folder.name))
         gate.enforce(report)
 
 

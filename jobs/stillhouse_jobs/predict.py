@@ -1,5 +1,6 @@
 """One answer from a promoted model, a run's model or any other."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from stillhouse_jobs.output import say
 def predict(model: Recipe | str, question: str, images: list[str], system: str | None, max_new_tokens: int) -> None:
     path = _of_recipe(model) if isinstance(model, Recipe) else _at(model)
     pretrained = Pretrained(find_model(path, None, "MODEL"), {})
+    for image in (image for image in images if "://" not in image and not Path(image).is_file()):
+        raise InputError(f"--image: {image} does not exist.")
     row = {"images": images or None, "question": question, "system": system, "answer": "?"}
     sample = parse_row(row, Source(path="unused"), LocalPath(Path.cwd()), hints=False)
     prompt = pretrained.renderer.render(sample).prompt()
@@ -48,9 +51,11 @@ def _of_recipe(recipe: Recipe) -> str:
 
 def _at(address: str) -> str:
     """A promoted name's folder or pointer, a run's folder, a model's folder or a hub name."""
-    if "://" not in address and not address.startswith((".", "/")) and not Path(address).exists():
+    if "://" not in address and re.fullmatch(r"\w[^/]*(/[^/]+)?", address) and not Path(address).exists():
         return address
     place = locate(address if "://" in address else str(Path(address).resolve()))
+    if place.parent.name == "models" and not any(place.list()):
+        return _promoted(place.parent.parent, place.name)
     place = place.parent if place.name == "current.json" else place
     if (place / "current.json").exists():
         return _promoted(place.parent.parent, place.name)

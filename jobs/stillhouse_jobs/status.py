@@ -1,6 +1,7 @@
 """Where a run stands, read from the store."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from rich import box
@@ -82,7 +83,13 @@ def _training(folder: RunFolder) -> str:
     return ", ".join([f"unfinished at {note['updated']}", *facts])
 
 
-def show_report(report: dict[str, Any], place: StorePath) -> None:
+def standing(recipe: Recipe, run: str) -> list[str]:
+    """Whether the run is the promoted one now, if the recipe promotes."""
+    name = recipe.evaluate.promote_to
+    return [Promotions(locate(recipe.store), name).standing_of(run)] if name else []
+
+
+def show_report(report: dict[str, Any], place: StorePath, notes: Iterable[str] = ()) -> None:
     sections = {f"{report['rows']:,} held-out rows": report["metrics"]}
     if len(report["sources"]) > 1:
         sections |= report["sources"]
@@ -93,6 +100,6 @@ def show_report(report: dict[str, Any], place: StorePath) -> None:
         for row in metric_rows(metrics):
             table.add_row(*row)
         show(table)
-    for text in (text for passed, text in verdicts(report) if passed):
+    for text in [*(text for passed, text in verdicts(report) if passed), *notes]:
         say(text)
     say(f"Report: {place / 'report.html'}")

@@ -16,7 +16,7 @@ from stillhouse.runs.folder import RunFolder
 from stillhouse.store import locate, read_document
 from stillhouse.telemetry import log, warn
 from stillhouse_jobs.startup import open_run
-from stillhouse_jobs.status import show_report
+from stillhouse_jobs.status import show_report, standing
 
 
 def submit(recipe: Recipe, api: Api, summary: Path | None) -> None:
@@ -45,7 +45,7 @@ def submit(recipe: Recipe, api: Api, summary: Path | None) -> None:
         raise
     if report := _summarise(summary, folder, recipe):
         if folder and "evaluate" in (finished or ()):
-            show_report(report, folder.place)
+            show_report(report, folder.place, standing(recipe, folder.name))
         gate.enforce(report)
 
 
@@ -99,7 +99,9 @@ def _summarise(
     report = read_document(folder.place / "report.json") if folder and recipe.data.eval else None
     if file:
         outcome = f"failed with exit code {failure.exit_code}" if failure else "has finished"
-        text = render_markdown(report, folder.place) if folder and report else f"`{recipe.name}` {outcome}.\n"
+        text = f"`{recipe.name}` {outcome}.\n"
+        if folder and report:
+            text = render_markdown(report, folder.place, standing(recipe, folder.name))
         try:
             with file.open("a") as output:
                 output.write(text)

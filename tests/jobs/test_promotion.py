@@ -110,6 +110,16 @@ def test_a_pointer_without_a_history_starts_one(project):
     assert "is gone" in project("run", *FAIR, expect=2)
 
 
+def test_other_weights_never_take_a_promoted_models_place(project):
+    assert "This model is promoted to best." in project("run", *WEAK)
+    shutil.rmtree(project.run_folder("weak"))
+    assert "points at an earlier run named weak" in project("run", *WEAK, "train.seed=1", expect=2)
+    project("run", *GOOD, "evaluate.promote_if=always")
+    project("train", *WEAK, "train.seed=1")
+    assert "no longer the model that was promoted" in project("rollback", *COMMON, expect=2)
+    assert "not promoted any more: best is good" in project("evaluate", *WEAK, "train.seed=1", expect=3)
+
+
 def test_a_run_keeps_the_promoted_model_that_it_started_from(project, larger):
     start = "model.start_from=best"
     assert "Nothing is promoted to best yet" in project("run", *WEAK, start)
@@ -151,5 +161,5 @@ def test_predict_answers_as_plain_transformers_with_whichever_model_is_named(pro
 def test_names_stay_text_in_the_markdown_summary(project):
     sources = json.dumps([{"path": "eval.jsonl", "name": "a|b\n# [x](http://e) <img>"}, "train.jsonl"])
     project("run", "objective.kind=sft", f"data.eval={sources}")
-    lines = render_markdown(project.report(), locate("/store")).splitlines()
+    lines = render_markdown(project.report(), locate("/store"), []).splitlines()
     assert r"| a\|b \# \[x\](http\://e) \<img\> | base | trained |" in lines

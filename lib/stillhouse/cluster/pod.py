@@ -78,7 +78,7 @@ def driver_pod(recipe: Recipe, name: str, arguments: list[str], account: str) ->
     pod = _pod(recipe, "driver", name, _image(recipe.cluster, "train"), arguments, shape, {})
     pod["spec"]["containers"][0]["resources"]["requests"]["memory"] = "1Gi"
     pod["spec"]["serviceAccountName"] = account
-    return pod
+    return patched(pod, {"metadata": recipe.cluster.pod_patch.get("metadata", {})})
 
 
 def patched(base: Any, patch: Any) -> Any:

@@ -42,7 +42,8 @@ def verdicts(report: Report) -> list[tuple[bool, str]]:
         figures = "{:+.4g} (95% interval {:+.4g} to {:+.4g})".format(gap["difference"], *gap["interval"])
         text = f"against the promoted {against['run']}, {against['metric']} differs by {figures}: {against['outcome']}"
         found.append((against["passed"], text))
-    return [(passed, f"The gate {'passed' if passed else 'failed'}: {text}.") for passed, text in found]
+    met = "The gate passed" if all(passed for passed, _ in found) else "Met"
+    return [(passed, f"{met if passed else 'The gate failed'}: {text}.") for passed, text in found]
 
 
 def enforce(report: Report) -> None:

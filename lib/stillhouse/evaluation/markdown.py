@@ -9,8 +9,8 @@ from stillhouse.evaluation.table import metric_rows
 from stillhouse.store import StorePath
 
 
-def render_markdown(report: dict[str, Any], place: StorePath) -> str:
-    parts = [f"## {_text(report['name'])}", *(_text(text) for _, text in verdicts(report))]
+def render_markdown(report: dict[str, Any], place: StorePath, standing: list[str]) -> str:
+    parts = [f"## {_text(report['name'])}", *map(_text, [*standing, *(text for _, text in verdicts(report))])]
     parts.append(_table(f"{report['rows']:,} held-out rows", report["metrics"]))
     if len(report["sources"]) > 1:
         parts += [_table(source, metrics) for source, metrics in report["sources"].items()]

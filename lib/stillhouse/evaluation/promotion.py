@@ -14,6 +14,17 @@ Event = dict[str, Any]
 _POINTER = ("run", "model", "metrics")
 
 
+def require_not_promoted(store: StorePath, run: str) -> None:
+    """Before a run starts. Its model would otherwise take the promoted one's place, past every gate."""
+    for pointer in (entry.path for entry in (store / "models").list() if entry.path.name == "current.json"):
+        promotions = Promotions(store, pointer.parent.below(store / "models"))
+        if promotions.current and promotions.current["run"] == run:
+            raise InputError(
+                f"{pointer} points at an earlier run named {run}, which is gone. Use another name, "
+                "roll back, or delete that file."
+            )
+
+
 class Promotions:
     """As they were when this was made. A move fails if the pointer has moved since."""
 
@@ -38,6 +49,14 @@ class Promotions:
         """The model that a run has to stand up to, or had to when it was promoted."""
         rival = self._replaced_by(run) if self.has_promoted(run, weights) else self.current
         return rival if rival and rival["run"] != run else None
+
+    def standing_of(self, run: str) -> str:
+        if not self.current:
+            return f"Nothing is promoted to {self.name}."
+        if self.current["run"] == run:
+            return f"This model is promoted to {self.name}."
+        was = " any more" * any(event["run"] == run for event in self.history)
+        return f"This model is not promoted{was}: {self.name} is {self.current['run']}."
 
     def promote(self, run: str, model: str, weights: str, metrics: dict[str, Any]) -> bool:
         return self._move({"action": "promote", "run": run, "model": model, "weights": weights, "metrics": metrics})

@@ -145,7 +145,7 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
         _anchor(settings["cluster"], "images", folder)
     _anchor(settings["cache"], "path", folder)
     for model in filter(None, (settings["model"], settings["objective"].get("teacher"))):
-        if model["path"].startswith((".", "~")) or (folder / model["path"]).is_dir():  # Else a hub name.
+        if re.search("^[.~]|/$", model["path"]) or (folder / model["path"]).is_dir():  # Else a hub name.
             _anchor(model, "path", folder)
 
 

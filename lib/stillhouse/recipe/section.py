@@ -9,9 +9,11 @@ from stillhouse.errors import suggest
 
 
 def _location(value: str) -> str:
-    """Each of these slips would quietly make a local folder of that name."""
+    """Each of these slips would quietly make a local folder of that name, or store a secret."""
     if re.match(r"s3(:(?!//)|//)", value, re.IGNORECASE):
         raise ValueError("an S3 address starts with s3://.")
+    if re.match(r"\w+://([^/]*:.*|[^/]*)@", value):
+        raise ValueError("an address holds no credentials. Set AWS_* variables, or cluster.secret.")
     if re.match(r"~[^/]", value):
         raise ValueError("a path in the home folder starts with ~/.")
     if "\0" in value or re.search(r"\$\{\w+\}|^\$\w", value):

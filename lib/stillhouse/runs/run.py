@@ -14,7 +14,7 @@ from stillhouse.data.split import split_off
 from stillhouse.data.web import Web
 from stillhouse.digests import digest
 from stillhouse.errors import InputError, InterruptionError
-from stillhouse.evaluation.promotion import Promotions
+from stillhouse.evaluation.promotion import Promotions, require_not_promoted
 from stillhouse.models.cache import FeatureCache
 from stillhouse.models.files import cache_folder, find_model
 from stillhouse.models.hardware import native_precision, pick_device
@@ -152,10 +152,13 @@ class Run:
         return data
 
     def require_unchanged(self, data: bool = True) -> None:
-        """Refuse to continue a run that trained with other settings, weights or rows."""
+        """Refuse to continue a run that trained with other settings, weights or rows, or to replace a promoted one."""
         if self._record:
             self._record.require_same_settings(self.recipe)
             self._record.require_same_content(self.recipe, self._digests(data))
+        else:
+            name = self.folder.name
+            self.team.decide(lambda: require_not_promoted(self.store, name))
 
     @property
     def is_trained(self) -> bool:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from stillhouse.cluster.names import object_name
 from stillhouse.cluster.pod import patched
 from stillhouse.recipe import load_recipe
+from stillhouse.store import locate
 from tests.support.control_plane import pod_templates
 from tests.support.recipes import EVERYTHING, REMOTE, cluster
 
@@ -167,3 +168,17 @@ def test_the_shipped_example_is_the_renderers_output(project, file):
     project.recipe = K8S / "recipe.yaml"
     options = "--driver" if file == "driver" else f"--job {Path(file).name}"
     assert project(f"manifests {options}") == (K8S / f"{file}.yaml").read_text(), "Run `make k8s`."
+
+
+def test_an_address_with_a_password_is_refused_without_showing_it(project):
+    output = project("manifests", *REMOTE, "store=s3://bob:hunter/2@bucket/store", expect=2)
+    assert "no credentials" in output
+    assert "hunter" not in output
+
+
+@pytest.mark.cluster
+def test_uploaded_folders_keep_their_names_under_a_prefix(project, bucket):
+    for name in ("a", "b", "a"):
+        output = project.command(["upload", str(project.write(f"{name}/rows.jsonl", [{}]).parent), f"{bucket}/x/"])
+    assert sorted(str(entry.path) for entry in locate(bucket).list()) == [f"{bucket}/x/{n}/rows.jsonl" for n in "ab"]
+    assert "Replacing 1 files" in output
