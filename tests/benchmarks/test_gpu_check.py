@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import gpu_check
 from benchmarks.random_model import save_random_model
 from stillhouse.models import attention
-from stillhouse.models.flops import Flops
+from stillhouse.models.flops import TextFlops
 from tests.support.rows import plain_rows
 from tests.support.training import load, one_step, samples_of
 
@@ -20,7 +20,7 @@ def test_it_passes_on_a_cpu_and_prints_its_figures(capsys):
 
 
 def test_it_fails_when_samples_attend_to_each_other(tmp_path, monkeypatch):
-    def leaky(self, layer, query, key, value, scale):
+    def leaky(self, layer, query, key, value, scale, window):
         return attention.grouped_attention(query, key, value, scale, is_causal=True)
 
     monkeypatch.setattr(attention.PackedAttention, "__call__", leaky)
@@ -35,4 +35,5 @@ def test_counted_matrix_products_equal_torchs_counter(project):
         one_step(run, model)
     sequences = list(map(model.renderer.render, samples_of(run)))
     attention_flops = 6 * 2 * 32 * sum(len(sequence) ** 2 for sequence in sequences)
-    assert Flops(model).of(sequences, 0, 0) == counter.get_flop_counts()["Global"][torch.ops.aten.mm] + attention_flops
+    ours = TextFlops(model.renderer.family, model.decoder, model.head).of(sequences)
+    assert ours == counter.get_flop_counts()["Global"][torch.ops.aten.mm] + attention_flops

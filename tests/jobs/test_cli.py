@@ -76,9 +76,12 @@ def test_columns_that_are_not_used_are_named(project):
     assert "not used: choices." in project("check", "data.train.0.columns={year: null}")
 
 
-def test_a_model_without_a_chat_template_is_refused(project, tmp_path):
+def test_a_model_without_a_chat_template_gets_mimic_its_format_and_a_warning(project, tmp_path):
     shutil.copytree(project.model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jinja"))
-    assert "no chat template" in project("check", f"model.path={tmp_path / 'bare'}", expect=2)
+    output = project("check", f"model.path={tmp_path / 'bare'}")
+    assert "has no chat template" in output
+    assert "<fake_token_around_image>User:what is 0? GPT:⟦red<end_of_utterance>⟧" in output
+    assert "without mentioning them:\n<fake_token_around_image>" in output
 
 
 def test_a_real_process_exits_with_2_and_no_traceback(project):

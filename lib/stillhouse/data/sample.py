@@ -29,6 +29,8 @@ Part = Text | Image
 class Turn:
     role: Role
     parts: tuple[Part, ...]
+    is_context: bool = False
+    """For an assistant's turn that is read and not trained on."""
 
     @property
     def text(self) -> str:
@@ -79,10 +81,10 @@ class Sample:
                 return "text", part.text, part.privileged
             return "image", part.picture.digest, part.privileged
 
-        return digest([(turn.role, [content(part) for part in turn.parts]) for turn in self.turns])
+        return digest([(t.role, list(map(content, t.parts)), *["context"] * t.is_context) for t in self.turns])
 
     def student_view(self) -> "Sample":
-        return self._with(Turn(t.role, tuple(p for p in t.parts if not p.privileged)) for t in self.turns)
+        return self._with(replace(t, parts=tuple(p for p in t.parts if not p.privileged)) for t in self.turns)
 
     def teacher_view(self, intro: str, transition: str) -> "Sample":
         """The whole sample, with wording around the hints that end a user turn."""

@@ -13,9 +13,10 @@ Message = dict[str, Any]
 _SIMPLE = (
     "{{ bos_token if bos_token and bos_token != eos_token }}{% for turn in messages %}"
     "{% set parts = [{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content %}"
-    "{% for part in parts if part.type == 'image' %}IMAGE{% endfor %}"
+    "{% set lead = ((parts | map(attribute='type') | list) + ['text']).index('text') * (turn.role == 'user') %}"
+    "{{ 'IMAGE' * lead }}"
     "{{ {'user': 'User:', 'assistant': ' GPT:ANSWER'}.get(turn.role, '') }}"
-    "{% for part in parts if part.type == 'text' %}{{ part.text }}{% endfor %}"
+    "{% for part in parts[lead:] %}{{ part.text if part.type == 'text' else 'IMAGE' }}{% endfor %}"
     "{{ {'system': ' ', 'assistant': 'END'}.get(turn.role, '') }}{% endfor %}"
     "{{ ' GPT:ANSWER' if add_generation_prompt else (eos_token if eos_token != 'END') }}"
 )
@@ -26,6 +27,7 @@ class Chat:
         """A model without a template gets one, which its export then carries."""
         self._takes_parts = processor is not tokenizer
         self._owner = processor if getattr(processor, "chat_template", None) else tokenizer
+        self.is_improvised = not (self._owner.chat_template or default)
         if not self._owner.chat_template:
             self._owner.chat_template = default or _simple(tokenizer, getattr(processor, "image_token", ""))
         self.template = self._owner.chat_template

@@ -3,17 +3,18 @@
 import os
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from filelock import FileLock
 
 from stillhouse.background import parallel
 from stillhouse.digests import digest, file_digest
-from stillhouse.errors import InputError, InterruptionError, gist
+from stillhouse.errors import InputError
 from stillhouse.models.weights import Shapes, read_shapes
 from stillhouse.store import Entry, LocalPath, StorePath, locate, read_document, write_document
+from stillhouse.store.hub import hub_errors
 from stillhouse.telemetry import log
 
 _SETTINGS = (".json", ".txt", ".jinja", ".model")
@@ -153,20 +154,5 @@ class _OnHub(ModelFiles):
         self._require([file.name for file in folder.iterdir()], weights)
         return folder
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        try:
-            yield
-        except (OSError, errors.HFValidationError) as error:
-            cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-            if isinstance(error, errors.HFValidationError) or status in (400, 401, 403, 404):
-                raise InputError(
-                    f"{self.key}: {self.path} is neither a folder beside the recipe nor a model that the hub "
-                    "serves. Check the name and the revision, and set HF_TOKEN for a private model."
-                ) from error
-            raise InterruptionError(
-                f"{self.key}: cannot fetch {self.path} from the hub ({gist(error)}) Run again, or name a folder."
-            ) from error
+    def _explained(self) -> AbstractContextManager[None]:
+        return hub_errors(f"{self.key}: {self.path}", "model")

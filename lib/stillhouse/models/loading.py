@@ -26,7 +26,7 @@ from stillhouse.models.rendering import Renderer
 from stillhouse.models.tuning import make_trainable
 from stillhouse.models.weights import WeightsError
 from stillhouse.recipe.schema import Precision, Student, Train
-from stillhouse.telemetry import log
+from stillhouse.telemetry import log, warn
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -53,6 +53,8 @@ class Pretrained:
             if self.family.packs and self.family.marker:
                 self.family.pixels(BLANK)  # A wrong setting shows only when the processor runs.
             self.renderer = Renderer(self.family)
+        if self.family.chat.is_improvised:
+            warn(f"{files.key}: {files.path} has no chat template, so rows take MIMIC-IT's format: User:… GPT:…")
         self._model_class = Model if self.family.packs else PaddedModel
 
     def __str__(self) -> str:

@@ -63,7 +63,7 @@ class Renderer:
         supervised = np.zeros(len(ids), bool)
         start = stop = 0
         for number, turn in enumerate(sample.turns):
-            if turn.role == "assistant":
+            if turn.role == "assistant" and not turn.is_context:
                 prompt, before = self._spell(family.chat.text(messages[:number], True), expansions)
                 inside = spans[len(before) :][: sum(isinstance(part, Image) for part in turn.parts)]
                 start, last = ends.searchsorted([len(prompt), inside[-1][1] if inside else len(prompt)], side="right")

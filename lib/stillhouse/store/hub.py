@@ -47,7 +47,7 @@ class HubPath(ReadOnlyPath):
     def fetched(self) -> StorePath:
         from huggingface_hub import hf_hub_download
 
-        with _explained(self.repository):
+        with hub_errors(self.repository):
             file = hf_hub_download(self.repository, self.key, repo_type="dataset", revision=self.commit)
         return LocalPath(Path(file))
 
@@ -57,14 +57,14 @@ def describe(repository: str, revision: str | None) -> Repository:
     """Asked once, so that a branch means one commit for as long as a job runs."""
     from huggingface_hub import dataset_info
 
-    with _explained(repository):
+    with hub_errors(repository):
         info = dataset_info(repository, revision=revision, files_metadata=True)
     files = {file.rfilename: (file.size or 0, str(file.blob_id)) for file in info.siblings or ()}
     return Repository(str(info.sha), files, (info.card_data and info.card_data.get("configs")) or [])
 
 
 @contextmanager
-def _explained(repository: str) -> Iterator[None]:
+def hub_errors(name: str, kind: str = "data set") -> Iterator[None]:
     from huggingface_hub import errors
     from huggingface_hub.utils import httpx
 
@@ -75,9 +75,9 @@ def _explained(repository: str) -> Iterator[None]:
         status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
         if isinstance(error, errors.HFValidationError) or status in (400, 401, 403, 404):
             raise InputError(
-                f"{repository} is neither a folder beside the recipe nor a data set that the hub serves. "
+                f"{name} is neither a folder nor a {kind} that the hub serves. "
                 "Check the name and the revision, and set HF_TOKEN for a private or gated one."
             ) from error
         raise InterruptionError(
-            f"Cannot fetch the data set {repository} from the hub ({gist(error)}). Run again, or name a folder."
+            f"{name} cannot be fetched from the hub ({gist(error)}). Run again, or name a folder."
         ) from error

@@ -92,3 +92,15 @@ def test_a_row_fits_whole_or_is_refused(renderer):
             renderer.render(sample, limit)
     with pytest.raises(RowError, match="reads at most 4,096"):
         renderer.render(sample_of({"question": "x" * 10**7, "answer": "a"}))
+
+
+def test_answers_that_are_only_context_are_no_targets(renderer):
+    first, second, third = (
+        [{"role": "user", "content": "?"}, {"role": "assistant", "content": word}] for word in "abc"
+    )
+    unweighted = [first[0], first[1] | {"weight": 0}, *second, third[0], third[1] | {"loss": False}]
+    whole = sample_of({"messages": first + second})
+    for row in ({"messages": unweighted}, {"prompt": first + second[:1], "completion": second[1:]}):
+        sequence = renderer.render(sample_of(row).student_view())
+        assert (renderer.decode(sequence.targets), sequence.ids.tolist()) == (" b", renderer.render(whole).ids.tolist())
+        assert sample_of(row).digest() != whole.digest()

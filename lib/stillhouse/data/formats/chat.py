@@ -73,17 +73,31 @@ def turns_of(messages: list[dict[str, Any]], cells: Cells, source: Source) -> li
             raise RowError(f"The chat marks {places} places for {kind}s, but the row has {len(items)}.")
     opening += cells.hints()
 
+    context = {n for n, message in enumerate(messages) if message["role"] == "assistant" and _is_left_out(message)}
     unplaced = {kind: iter(items) for kind, items in media.items()}
     turns = [
-        Turn(role, tuple(part for p in pieces for part in (next(unplaced[p]) if isinstance(p, str) else [p])))
-        for role, pieces in chat
+        Turn(
+            role,
+            tuple(part for p in pieces for part in (next(unplaced[p]) if isinstance(p, str) else [p])),
+            n in context,
+        )
+        for n, (role, pieces) in enumerate(chat)
     ]
     for number, turn in enumerate(turns, 1):
         if turn.role == "assistant" and not turn.text.strip():
             raise RowError(f"Message {number} is the assistant's and has no text.")
         if turn.role == "assistant" and turn.text.strip() in markers and any(media.values()):
             raise RowError(f"Message {number} answers with a picture, and only text can be trained on.")
-    return grounded([turn for turn in turns if turn.role != "system" or turn.text], cells, source)
+    turns = grounded([turn for turn in turns if turn.role != "system" or turn.text], cells, source)
+    while turns and (turns[-1].role != "assistant" or turns[-1].is_context):
+        turns.pop()
+    if not turns:
+        raise RowError("Every assistant's message is left out of the loss by its weight or loss. Remove the row.")
+    return turns
+
+
+def _is_left_out(message: dict[str, Any]) -> bool:
+    return any(message.get(key) in (0, "0.0") for key in ("weight", "loss"))
 
 
 def _message(
@@ -95,11 +109,6 @@ def _message(
         raise RowError(f"A message has {found}. Use {', '.join(_ROLES)}.")
     if message.get("tool_calls") or message.get("function_call"):
         raise RowError("A message has tool calls, which are not supported.")
-    if role == "assistant" and any(message.get(key) in (0, "0.0") for key in ("weight", "loss")):
-        raise RowError(
-            "A message is left out of the loss by its weight or loss, but every assistant turn is trained on. "
-            "Remove that key, or the row."
-        )
     return role, _pieces(message["content"], markers if role == "user" else {}, cells, source)
 
 

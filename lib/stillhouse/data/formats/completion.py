@@ -13,7 +13,7 @@ PAIRS = (("prompt", "completion"), ("query", "response"), ("prompt", "response")
 
 def read(cells: Cells, source: Source) -> list[Turn]:
     prompt, completion = max(PAIRS, key=lambda pair: sum(map(cells.has, pair)))
-    asked = _messages(cells, prompt, "user", source.prompt)
+    asked = [message | {"loss": False} for message in _messages(cells, prompt, "user", source.prompt)]
     if prompt == "instruction" and (addition := cells.text("input", "")):
         asked[-1]["content"] = f"{cells.text(prompt, source.prompt)}\n{addition}"
     messages = [*_history(cells), *asked, *_messages(cells, completion, "assistant")]

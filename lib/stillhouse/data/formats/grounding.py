@@ -38,7 +38,7 @@ def grounded(turns: list[Turn], cells: Cells, source: Source) -> list[Turn]:
     def filled(text: Text) -> Text:
         return replace(text, text=_MARKER.sub(lambda marker: next(left[marker[0]]), text.text))
 
-    return [Turn(turn.role, tuple(filled(p) if isinstance(p, Text) else p for p in turn.parts)) for turn in turns]
+    return [replace(t, parts=tuple(filled(p) if isinstance(p, Text) else p for p in t.parts)) for t in turns]
 
 
 def _boxes(objects: dict[str, Any], pictures: list[Picture], source: Source) -> Iterator[str]:
