@@ -28,6 +28,7 @@ def check(run: Run) -> None:
 
     statistics = report_data(run)
     run.require_unchanged()
+    run.require_something_to_learn()
     report_estimates(run, statistics)
 
     sample = next(run.train_data.read())[1][0]

@@ -27,6 +27,7 @@ def train(run: Run) -> None:
     if run.is_trained:
         log(f"Nothing to train: the model is in {folder.model}.")
         return
+    run.require_something_to_learn()
     if run.distill:
         data = run.usable(run.archive.covered(data))
     held_out = run.usable(run.eval_data) if recipe.train.validation_steps else None

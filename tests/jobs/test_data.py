@@ -3,9 +3,11 @@
 import base64
 import json
 
+import numpy as np
 import pytest
 
 from stillhouse.data.files import find_files
+from stillhouse.data.formats.cells import as_list
 from stillhouse.data.statistics import Statistics
 from stillhouse.data.tables.base import every_row
 from stillhouse.data.web import Web
@@ -14,6 +16,7 @@ from stillhouse.recipe.schema import Source
 from stillhouse.store import locate
 from tests.support.data import spelt
 from tests.support.rows import clip, inline, plain_rows, png
+from tests.support.training import samples_of
 
 SFT = "objective.kind=sft"
 
@@ -126,3 +129,29 @@ def test_check_lists_every_bad_row_of_both_sides(project):
 )
 def test_settings_that_cannot_work_are_refused(project, setting, message):
     assert message in project("check", setting, expect=2)
+
+
+CHAT = [{"role": "user", "content": "<image>what?"}, {"role": "assistant", "content": "red"}]
+
+
+@pytest.mark.parametrize(
+    ("rows", "setting", "message"),
+    [
+        ([{"messages": CHAT}, *plain_rows(1)], "name=a", "row 1: it has an <image> marker and no picture"),
+        ([{"prompt": "2 + 2?", "completion": "5", "label": False}], "name=a", "marks a bad answer"),
+        ([{"question": "what?", "answer": "red"}], "model.freeze=[language]", "nothing would be learnt"),
+    ],
+)
+def test_rows_that_would_teach_the_wrong_thing_or_nothing_are_refused(project, rows, setting, message):
+    project.write("train.jsonl", rows)
+    for command in ("check", "train"):
+        assert message in project(command, "objective.kind=sft", setting, expect=2)
+
+
+def test_whole_numbers_and_lists_survive_pandas_and_numpy(project):
+    rows = [{"question": "when?", "answer": answer} for answer in (2019.0, 0.5, None)]
+    project.write("years.parquet", rows, row_group_size=1)
+    samples = samples_of(project.open("data.train=years.parquet"))
+    assert [sample.turns[-1].text for sample in samples] == ["2019", "0.5"]
+    for cell in (["a b.png", "it's.png"], CHAT):
+        assert as_list(str(np.array(cell))) == as_list(str(cell)) == cell

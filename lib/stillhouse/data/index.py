@@ -18,7 +18,7 @@ from stillhouse.data.sample import Sample
 from stillhouse.data.tables import BLOCK_ROWS, Extent, Row
 from stillhouse.data.tables.base import every_row
 from stillhouse.digests import digest
-from stillhouse.errors import RowError
+from stillhouse.errors import InputError, RowError
 from stillhouse.store import Entry, StorePath, read_document, write_document
 
 READING_VERSION = 2
@@ -121,6 +121,7 @@ class _Verdict:
     reason: str | None
     unread: set[str]
     refers_to_files: bool
+    marks_absent_picture: bool
 
 
 def _judge(file: DataFile, inspector: Inspector, row: Row) -> _Verdict:
@@ -134,7 +135,9 @@ def _judge(file: DataFile, inspector: Inspector, row: Row) -> _Verdict:
         reason = str(error)
     columns = tuple(row[1]) if isinstance(row[1], dict) else ()
     refers = any(picture.path for picture in sample.pictures)
-    return _Verdict(row[0], columns, sample.id, facts, reason, unread, refers)
+    questions = (turn.text for turn in sample.turns if turn.role == "user" and not sample.pictures)
+    marks = any(text.startswith("<image>") or text.endswith("\n<image>") for text in questions)
+    return _Verdict(row[0], columns, sample.id, facts, reason, unread, refers, not reason and marks)
 
 
 def _block(verdicts: list[_Verdict]) -> Block:
@@ -148,7 +151,7 @@ def _scan(
     file: DataFile, limit: int | None, inspector: Inspector, facts: FactsWriter, advance: Callable[[int], None]
 ) -> FileIndex:
     extents: dict[Extent, list[Block]] = {}
-    columns, unread, refers = set[str](), set[str](), False
+    columns, unread, refers, unpictured = set[str](), set[str](), False, 0
     rows = islice(((extent, row) for extent, rows in file.table.scan() for row in rows), limit)
     judged = ahead(lambda pair: (pair[0], _judge(file, inspector, pair[1])), rows, 2 * READERS, READERS)
     for extent, pairs in groupby(judged, itemgetter(0)):
@@ -158,7 +161,13 @@ def _scan(
             columns.update(column for verdict in batch for column in verdict.columns)
             unread.update(*(verdict.unread for verdict in batch))
             refers |= any(verdict.refers_to_files for verdict in batch)
+            unpictured = unpictured or next((v.row for v in batch if v.marks_absent_picture), 0)
             advance(len(batch))
+    if unpictured and any(block.pictured for blocks in extents.values() for block in blocks):
+        raise InputError(
+            f"{file.entry.path}, row {unpictured}: it has an <image> marker and no picture, while other rows have "
+            "pictures. Add the picture, or move the row to a file of text alone."
+        )
     if columns:
         check_columns(file.source, file.key, file.entry.path, columns)
     file.require_unchanged("it was being read")

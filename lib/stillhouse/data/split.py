@@ -29,8 +29,8 @@ def split_off(data: Dataset, share: float | None) -> tuple[Dataset, Dataset]:
     if not kept.any() or not held.any():
         raise InputError(
             f"data.eval: a share of {share:g} holds out {held.sum():,} of {len(data):,} usable rows and leaves "
-            f"{kept.sum():,} to train on. Rows with the same picture stay together. Change the share, add rows "
-            "or name a source."
+            f"{kept.sum():,} to train on. Rows with a picture in common stay together, so a logo in every row "
+            "prevents a split. Change the share, add rows or name a source."
         )
     if touching.any():
         warn(f"{touching.sum():,} rows have a picture in common with a held-out row, so they are not trained on.")

@@ -151,6 +151,11 @@ class Run:
             self._accounted.add(state)
         return data
 
+    def require_something_to_learn(self) -> None:
+        only_sees = "language" in self.recipe.model.freeze and "projector" in self.origin.family.idle_without_pictures
+        if only_sees and self.origin.family.marker and not any(block.pictured for block in self.train_data.blocks):
+            raise InputError("model.freeze holds language and no row has a picture, so nothing would be learnt.")
+
     def require_unchanged(self, data: bool = True) -> None:
         """Refuse to continue a run that trained with other settings, weights or rows, or to replace a promoted one."""
         if self._record:

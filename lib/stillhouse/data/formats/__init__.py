@@ -52,6 +52,11 @@ def parse_row(
     cells = Cells(row, source.columns, Places(folder, web), hints)
     if any(as_list(cells.get(field, [])) for field in ("audio", "audios")):
         raise RowError("The row has audio, and only text, images and video are supported.")
+    if (cells.has("completion") or cells.has("messages")) and cells.unread().get("label") is False:
+        raise RowError(
+            "The row's label is false, which in TRL marks a bad answer. Remove such rows, "
+            "or set columns: {label: null} on the source to train on them."
+        )
     turns = READERS[_given_format(source) or _detect(cells, source)](cells, source)
     if (system := cells.text("system", source.system or "")) and turns[0].role != "system":
         turns.insert(0, Turn("system", (Text(system),)))

@@ -1,12 +1,14 @@
 """A row's cells under our field names, read as text or as pictures."""
 
 import ast
+import io
 import json
 import math
 import re
 import threading
 from contextlib import suppress
 from decimal import Decimal
+from tokenize import STRING, TokenError, generate_tokens
 from typing import Any
 
 from stillhouse.data.images import Picture
@@ -123,9 +125,17 @@ def as_list(value: Any, openings: str = "[") -> list[Any]:
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
-            with _PARSING, suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = ast.literal_eval(value.strip()) if len(value) < _LONGEST_LITERAL else value
+            with _PARSING, suppress(ValueError, SyntaxError, TokenError, TypeError, RecursionError, MemoryError):
+                value = ast.literal_eval(_with_commas(value.strip())) if len(value) < _LONGEST_LITERAL else value
     return value if isinstance(value, list) else [value]
+
+
+def _with_commas(literal: str) -> str:
+    """NumPy prints an array without them, and Python would join its texts into one."""
+    tokens = [token for token in generate_tokens(io.StringIO(literal).readline) if token.string.strip()]
+    ends = (before.type == STRING or before.string == "}" for before in tokens)
+    starts = [after.type == STRING or after.string == "{" for after in tokens[1:]] + [False]
+    return " ".join(t.string + "," * (end and start) for t, end, start in zip(tokens, ends, starts, strict=True))
 
 
 def as_text(value: Any, field: str) -> str:

@@ -97,7 +97,7 @@ def turns_of(messages: list[dict[str, Any]], cells: Cells, source: Source) -> li
 
 
 def _is_left_out(message: dict[str, Any]) -> bool:
-    return any(message.get(key) in (0, "0.0") for key in ("weight", "loss"))
+    return any(message.get(key) in (0, "0.0") for key in ("weight", "loss", "train"))
 
 
 def _message(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -37,7 +38,16 @@ class Parquet:
             batches = file.iter_batches(16, row_groups=range(extent.start, extent.stop), use_threads=False)
             labels = _class_labels(file.schema_arrow)
             rows = (row for batch in batches for row in _as_written(batch, labels).to_pylist())
-            yield from enumerate(rows, extent.first_row)
+            yield from enumerate((row | _whole_numbers(row, self._gappy) for row in rows), extent.first_row)
+
+    @cached_property
+    def _gappy(self) -> set[str]:
+        """Floating-point columns with a null. One empty cell makes pandas store whole numbers so."""
+        with self._open() as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            chunks = (group.column(number) for group in groups for number in range(group.num_columns))
+            floats = (chunk for chunk in chunks if chunk.physical_type == "DOUBLE" and chunk.statistics)
+            return {chunk.path_in_schema for chunk in floats if chunk.statistics.null_count}
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -50,6 +60,10 @@ class Parquet:
             raise InputError(
                 f"{self._path} is not readable Parquet ({gist(error)}). Write or copy it again."
             ) from error
+
+
+def _whole_numbers(row: dict[str, Any], columns: set[str]) -> dict[str, int]:
+    return {name: int(value) for name in columns if isinstance(value := row.get(name), float) and value.is_integer()}
 
 
 def _class_labels(schema: Any) -> dict[str, list[str]]:
