@@ -19,6 +19,7 @@ from safetensors.numpy import load_file
 
 from benchmarks import workloads
 from benchmarks.measure import Cost, measure
+from stillhouse.models.hardware import native_precision, pick_device
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DISTILLKIT_BYTES = 114
@@ -47,6 +48,8 @@ def timed(work: str, peer: Cost, ours: Cost, target: float | None, agreement: st
 class Bench:
     def __init__(self, scratch: Path, data: Path, model: str, count: int) -> None:
         self.scratch, self.model = scratch, model
+        # Without instructions for it, one step in bfloat16 takes minutes.
+        self.dtype = os.environ["BENCH_DTYPE"] = native_precision(pick_device())
         charts = workloads.charts(data)
         # Charts with one or two questions, so that the cache saves about a third of the encoding.
         self.rows = [row for chart in charts if len(chart) <= 2 for row in chart][:count]
@@ -63,7 +66,7 @@ class Bench:
         recipe = {
             "name": "bench",
             "store": str(store),
-            "model": {"path": self.model, "processor": {"do_image_splitting": False}, "dtype": "bfloat16", "lora": {}},
+            "model": {"path": self.model, "processor": {"do_image_splitting": False}, "dtype": self.dtype, "lora": {}},
             "data": {"train": str(rows)},
             "objective": {"kind": "sft"},
             "train": {"batch_size": 8, "lr": 2e-4, "warmup_steps": 0},
@@ -152,8 +155,33 @@ def evaluate(bench: Bench) -> Iterator[Line]:
     yield timed("Evaluate, base and trained", peer, ours, 1.5, f"same first word in {np.mean(same):.0%}")
 
 
+def _on_policy(bench: Bench, rows: workloads.Rows, tokens: int, target: float | None) -> Line:
+    output, store = bench.folder(), bench.folder()
+    ordered = bench.file(workloads.in_training_order(rows))
+    peer = measure("benchmarks.peers.on_policy", bench.model, ordered, output, str(tokens))
+    length = f"min_new_tokens: {tokens}, max_new_tokens: {tokens}"
+    objective = f"objective={{kind: on_policy, teacher: fixed, top_k: 0, clip: 0, {length}}}"
+    ours = bench.ours("train", bench.file(rows), objective, store=store)
+    theirs, lines = json.loads((output / "result.json").read_text()), _lines(store / "runs/bench/metrics.jsonl")
+    parameters = sum(a.size for a in load_file(store / "runs/bench/adapter/adapter_model.safetensors").values())
+    work = [line["completion_tokens"] for line in lines], parameters
+    if work != (theirs["lengths"], theirs["parameters"]):
+        sys.exit(f"The two sides do not do the same work: {theirs} and {work}.")
+    agreement = f"first loss {theirs['losses'][0]:.4f} and {lines[0]['loss']:.4f}"
+    return timed(f"On-policy, {tokens} new tokens, {len(rows)} rows", peer, ours, target, agreement)
+
+
+def on_policy(bench: Bench) -> Iterator[Line]:
+    yield _on_policy(bench, bench.rows, 32, 3.5)
+
+
+def on_policy_long(bench: Bench) -> Iterator[Line]:
+    yield _on_policy(bench, bench.rows[: len(bench.rows) // 4], 256, None)
+
+
 CASES: dict[str, Callable[[Bench], Iterator[Line]]] = {
-    case.__name__: case for case in (one_epoch, three_epochs, no_repeats, encoder, collect, evaluate)
+    case.__name__: case
+    for case in (one_epoch, three_epochs, no_repeats, encoder, collect, evaluate, on_policy, on_policy_long)
 }
 
 
@@ -174,7 +202,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), options.data, options.model, options.rows)
         pictures = len({row["image"]["bytes"] for row in bench.rows})
-        print(f"{options.model}, {len(bench.rows)} rows on {pictures} pictures, {os.cpu_count()} cores.", flush=True)
+        print(
+            f"{options.model} in {bench.dtype}, {len(bench.rows)} rows on {pictures} pictures, {os.cpu_count()} cores.",
+            flush=True,
+        )
         print(f"Before timing, one step on each side: {bench.fine_tune(bench.rows, 'steps=1')[2]}.\n")
         print("| Work | Peer | Stillhouse | Ratio | Target | Peer and ours |\n|---|---|---|---|---|---|", flush=True)
         for case in options.cases:

@@ -28,10 +28,11 @@ from stillhouse.engine.objective import Step
 from stillhouse.engine.optimizer import Optimizer
 from stillhouse.engine.parallelism import choose_spread
 from stillhouse.models.flops import TextFlops
-from stillhouse.models.generation import generate
+from stillhouse.models.generation import Request, generate, sample
 from stillhouse.models.hardware import native_precision, peak_flops, peak_memory, pick_device
 from stillhouse.models.loading import quieten_libraries
 from stillhouse.models.model import Model
+from stillhouse.models.writing import Sampling
 from stillhouse.objectives.sft import SftObjective
 from stillhouse.recipe import Recipe
 from stillhouse.runs.run import Run
@@ -85,8 +86,8 @@ def check_parity(scratch: Path, folder: Path, precision: str) -> bool:
 
     reference = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     family, expected, shortfall = model.renderer.family, 0.0, 0.0
-    for sample, sequence, completion in zip(samples, sequences, completions, strict=True):
-        images = [picture.decode() for picture in sample.pictures]
+    for row, sequence, completion in zip(samples, sequences, completions, strict=True):
+        images = [picture.decode() for picture in row.pictures]
         pixels = family.processor.image_processor([images], return_tensors="pt") if images else {}
         logits = reference(input_ids=torch.tensor(sequence.ids)[None], **pixels).logits[0, sequence.scored]
         share = torch.nn.functional.cross_entropy(logits, torch.tensor(sequence.targets), reduction="sum")
@@ -110,17 +111,42 @@ def check_parity(scratch: Path, folder: Path, precision: str) -> bool:
     return passed
 
 
-def check_jobs(scratch: Path, folder: Path) -> bool:
-    """All three jobs, with LoRA, the feature cache and a checkpoint."""
+def check_sampler(scratch: Path, folder: Path) -> bool:
+    """CUDA graphs against plain decoding, through a growth of the cache and rows that end early."""
+    model = trainable(open_run(scratch, folder, student={"lora": {}, "dtype": "float32"}))
+    prompts = [model.renderer.render(each).prompt() for each in random_samples(4, [1, 0, 2], words=20, seed=1)]
+    requests = [
+        Request(p, limit, (2 * n, 2 * n + 1))
+        for n, (p, limit) in enumerate(zip(prompts, (9, 20, 40, 300), strict=True))
+    ]
+    drawn, seconds = [], []
+    for model.placement.allows_graphs in (False, True):
+        start = time.perf_counter()
+        with model.paused():
+            drawn.append([completion.tokens for completion in sample(model, requests, Sampling(300, 1.0))])
+        seconds.append(time.perf_counter() - start)
+    passed = drawn[0] == drawn[1]
+    print(
+        f"Sampling takes {seconds[0]:.2f} s without graphs and {seconds[1]:.2f} s with: {'ok' if passed else 'FAILED'}"
+    )
+    return passed
+
+
+def check_jobs(scratch: Path, folder: Path, objective: dict[str, Any]) -> bool:
+    """Every job of an objective, with LoRA, the feature cache and a checkpoint."""
     Image.new("RGB", (40, 30), "red").save(scratch / "red.png")
     row = {"image": "red.png", "answer": "the square is red", "teacher_images": "red.png"}
     (file := scratch / "rows.jsonl").write_text("".join(json.dumps(row | {"question": i}) + "\n" for i in range(8)))
-    sections = {"data": {"train": str(file), "eval": str(scratch / "rows*.jsonl")}, "objective": {"kind": "distill"}}
+    sections = {
+        "data": {"train": str(file), "eval": str(scratch / "rows*.jsonl")},
+        "objective": objective,
+        "name": objective["kind"],
+    }
     sections |= {"train": {"steps": 10, "lr": 3e-3}, "evaluate": {"max_new_tokens": 8}}
     run_all(open_run(scratch, folder, student={"lora": {}}, **sections))
-    metrics = json.loads((scratch / "runs/check/report.json").read_text())["metrics"]
+    metrics = json.loads((scratch / f"runs/{objective['kind']}/report.json").read_text())["metrics"]
     passed = metrics["trained"]["loss"] < metrics["base"]["loss"]
-    print(f"collect, train and evaluate lower the loss: {'ok' if passed else 'FAILED'}")
+    print(f"The jobs of {objective['kind']} lower the loss: {'ok' if passed else 'FAILED'}")
     return passed
 
 
@@ -162,7 +188,7 @@ def measure_speed(scratch: Path, shape: str, batch: int, steps: int, peak: float
         if model.device.type == "cuda":
             torch.cuda.synchronize()
         seconds = time.perf_counter() - start
-        sequences = [model.renderer.render(sample) for samples in work for sample in samples]
+        sequences = [model.renderer.render(row) for samples in work for row in samples]
         text = TextFlops(model.renderer.family, model.decoder, model.head).of(sequences)
         speed = (text + model.features.flops - before) / seconds / 1e12
         if title:
@@ -194,7 +220,12 @@ def main(arguments: list[str] | None = None) -> int:
         scratch = Path(temporary)
         folder = random_model.save_random_model(scratch / "parity", PARITY_SHAPE)
         precisions = dict.fromkeys(["float32", native_precision(device), "float16"])
-        passed = [*(check_parity(scratch, folder, precision) for precision in precisions), check_jobs(scratch, folder)]
+        passed = [
+            *(check_parity(scratch, folder, precision) for precision in precisions),
+            check_sampler(scratch, folder),
+        ]
+        for objective in ({"kind": "distill"}, {"kind": "on_policy", "max_new_tokens": 16, "ce_weight": 1}):
+            passed.append(check_jobs(scratch, folder, objective))
         if ranks := options.ranks or torch.cuda.device_count():
             passed.append(check_ranks(scratch, folder, ranks))
         shape = options.shape or ("3b" if large else "256m")

@@ -1,6 +1,7 @@
 """The model and the rows, as every peer loads them."""
 
 import io
+import os
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPE = getattr(torch, os.environ.get("BENCH_DTYPE", "bfloat16"))
 
 
 def load(path: str) -> tuple[Any, Any]:
     processor = AutoProcessor.from_pretrained(path, do_image_splitting=False)
-    return AutoModelForImageTextToText.from_pretrained(path, dtype=torch.bfloat16).to(DEVICE), processor
+    return AutoModelForImageTextToText.from_pretrained(path, dtype=DTYPE).to(DEVICE), processor
 
 
 def picture(cell: dict[str, bytes]) -> Image.Image:

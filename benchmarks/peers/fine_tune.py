@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
+import torch
 from datasets import Dataset
 from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.peers.common import DEVICE, answer, load, picture, question
+from benchmarks.peers.common import DEVICE, DTYPE, answer, load, picture, question
 
 
 def main() -> None:
@@ -37,7 +38,7 @@ def main() -> None:
         SFTConfig(
             output_dir=options.output,
             use_cpu=DEVICE == "cpu",
-            bf16=True,
+            bf16=torch.bfloat16 == DTYPE,
             activation_checkpointing=False,
             max_length=None,
             per_device_train_batch_size=8,

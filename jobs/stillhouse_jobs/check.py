@@ -7,7 +7,6 @@ from rich.text import Text
 
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
-from stillhouse.objectives.distill.teacher import teacher_sequence
 from stillhouse.runs.run import Run
 from stillhouse.telemetry import printable
 from stillhouse_jobs.data_report import report_data
@@ -20,7 +19,7 @@ def check(run: Run) -> None:
     probe.write(b"")
     probe.delete()
     say(f"Store: {run.store} can be written.")
-    models = {"Model": run.origin} | ({"Teacher": run.teacher} if run.distill else {})
+    models = {"Model": run.origin} | ({"Teacher": run.teacher} if run.taught else {})
     for title, model in models.items():
         revision = f" at {model.files.revision}" if model.files.revision else ""
         say(f"{title}: {model.files.path}{revision}, for up to {model.renderer.context_length:,} tokens.")
@@ -35,9 +34,8 @@ def check(run: Run) -> None:
     sequence = run.origin.renderer.render(sample.student_view())
     say(f"\n{sample.origin}. Supervised tokens are between ⟦ and ⟧.")
     _show("The student sees", run.origin.renderer, sequence)
-    if run.distill and sample.has_hints:
-        teacher = run.teacher.renderer
-        _show("The teacher sees", teacher, teacher_sequence(teacher, run.distill, sample, sequence))
+    if run.taught and sample.has_hints:
+        _show("The teacher sees", run.teacher.renderer, run.as_teacher_sees(sample, sequence))
     say("Ready to run.")
 
 

@@ -58,6 +58,19 @@ def check(recipe: RecipePath, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def diagnose(
+    recipe: RecipePath,
+    rows: Annotated[int, typer.Option(min=1, help="Training rows with hints to look at.")] = 128,
+    overrides: Overrides = None,
+) -> None:
+    """Measure how far the hints move the teacher, before spending on training."""
+    opened = open_run(load_recipe(recipe, overrides or ()))
+    from stillhouse_jobs.diagnose import diagnose
+
+    diagnose(opened, rows)
+
+
+@app.command()
 def collect(recipe: RecipePath, overrides: Overrides = None, nproc: Processes = None) -> None:
     """Store the teacher's traces of the training rows."""
     start("collect", load_recipe(recipe, overrides or ()), nproc)

@@ -20,7 +20,7 @@ from stillhouse.traces.shard import Trace
 
 def collect(run: Run) -> None:
     if not run.distill:
-        log(f"Nothing to collect: objective.kind {run.recipe.objective.kind} has no teacher.")
+        log(f"Nothing to collect: objective.kind {run.recipe.objective.kind} uses no traces.")
         return
     data, archive, team = run.usable(run.train_data), run.archive, run.team
     if run.teacher is run.origin and not any(block.hinted for block in data.blocks):

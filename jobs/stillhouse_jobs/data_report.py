@@ -25,7 +25,7 @@ def report_data(run: Run) -> Statistics:
 
     train, *held_out = figures = list(map(Statistics, sides))
     for statistics in figures:
-        _describe(statistics, with_hints=run.distill is not None)
+        _describe(statistics, with_hints=run.taught is not None)
     for statistics in held_out:
         _compare(statistics, train)
     return train

@@ -9,10 +9,12 @@ from stillhouse.engine.parallelism import choose_spread
 from stillhouse.evaluation.validation import Validation
 from stillhouse.models.export import export
 from stillhouse.models.hardware import out_of_memory_advice
+from stillhouse.models.model import Model
 from stillhouse.objectives.distill.objective import DistillObjective
+from stillhouse.objectives.on_policy.objective import OnPolicyObjective
 from stillhouse.objectives.sft import SftObjective
 from stillhouse.runs.run import Run
-from stillhouse.telemetry import log
+from stillhouse.telemetry import log, warn
 
 _LESS_MEMORY = (
     "Lower train.micro_batch_tokens, set train.activation_checkpointing, or use LoRA. If the weights themselves "
@@ -36,7 +38,7 @@ def train(run: Run) -> None:
     with out_of_memory_advice(_LESS_MEMORY):
         choose = partial(choose_spread, team, recipe.train)
         model = run.student.load_trainable(run.precision, run.cache, recipe.model, recipe.train, choose)
-        objective: Objective = DistillObjective(model, run.distill, run.archive) if run.distill else SftObjective(model)
+        objective = _objective(run, model)
         parameters = sum(weight.numel() for weight in model.trainable.values())
         kind = "with LoRA" if model.adapters else "without LoRA"
         log(
@@ -49,8 +51,20 @@ def train(run: Run) -> None:
             partial(folder.note_training, training.steps),
             Validation(model, held_out, recipe, team, folder.validation) if held_out else None,
         )
-        del training  # The export needs the optimiser's memory.
+        del training, objective  # The export needs the optimiser's memory.
         model.placement.bring_to_leader(model.network)
 
     team.decide(lambda: export(model, run.student.files, folder.model, folder.adapter))
     log(f"The model is in {folder.model}.")
+
+
+def _objective(run: Run, model: Model) -> Objective:
+    if run.distill:
+        return DistillObjective(model, run.distill, run.archive)
+    if not run.taught:
+        return SftObjective(model)
+    if run.taught.other_model:
+        return OnPolicyObjective(model, run.recipe, run.teacher.load(run.precision, run.cache, model.pack_tokens))
+    if not any(block.hinted for block in run.train_data.blocks):
+        warn("No row has teacher_images or teacher_text, so the teacher knows nothing that the student does not.")
+    return OnPolicyObjective(model, run.recipe, None)

@@ -62,22 +62,32 @@ def test_prometheus_gets_the_final_values_of_a_real_run_and_every_panel_has_data
             variables = {"STILLHOUSE_METRICS": str(port), "STILLHOUSE_RESTARTED_BY_CLUSTER": "1"}
             command = [sys.executable, "-m", "stillhouse_jobs", *project.arguments(f"{job} --nproc {ranks}", *settings)]
             assert subprocess.run(command, env=os.environ | variables, check=False).returncode == code
+        variables = {"STILLHOUSE_METRICS": ports["train"], "STILLHOUSE_METRICS_WAIT": 30}
+        project.ranks(
+            1,
+            "train",
+            *settings,
+            "name=drawn",
+            "objective={kind: on_policy, max_new_tokens: 2}",
+            "train.epochs=1",
+            **variables,
+        )
         time.sleep(1)
 
         assert [last(f'stillhouse_exit_code{{run="test", stage="{job}"}}') for job in ports] == [0, 0, 3]
-        assert (last("stillhouse_step"), last("stillhouse_gate_passed")) == (60, 0)
-        assert last('stillhouse_store_errors_total{stage="train"}') == 3
+        assert (last('stillhouse_step{run="test"}'), last("stillhouse_gate_passed")) == (60, 0)
+        assert last('stillhouse_store_errors_total{run="test", stage="train"}') == 3
         # Over both ranks. Two rows of one pack may share a picture.
-        assert 160 < last('stillhouse_feature_cache_hits_total{stage="train"}') <= 210
-        assert 0 < last('stillhouse_goodput_ratio{stage="train"}') < 1
+        assert 160 < last('stillhouse_feature_cache_hits_total{run="test", stage="train"}') <= 210
+        assert 0 < last('stillhouse_goodput_ratio{run="test", stage="train"}') < 1
 
         dashboard = json.loads((MONITORING / "dashboard.json").read_text())
         expressions = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-        filled = [re.sub(r"\$__\w+", "5m", expression).replace("$run", "test") for expression in expressions]
+        filled = [re.sub(r"\$__\w+", "5m", expression).replace("$run", "test|drawn") for expression in expressions]
         assert [expression for expression in filled if not query(expression)] == []
         [selector] = [each["query"] for each in dashboard["templating"]["list"] if each["name"] == "run"]
         metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", selector).groups()
-        assert {series["metric"][label] for series in query(metric)} == {"test"}
+        assert {series["metric"][label] for series in query(metric)} == {"test", "drawn"}
 
         exported = set(json.loads(fetch(own, "/api/v1/label/__name__/values"))["data"])
         assert {f"stillhouse_{name}" for name in [*GAUGES, *(f"{name}_total" for name in COUNTERS)]} <= exported

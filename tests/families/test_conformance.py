@@ -10,14 +10,14 @@ from torch.nn.functional import cross_entropy
 
 from stillhouse.data.statistics import Statistics
 from stillhouse.models import attention
+from stillhouse.models.decoding import KeyValueCache
 from stillhouse.models.estimates import cached_values
 from stillhouse.models.families import bagel, gemma3, idefics, qwen_vl
 from stillhouse.models.family import Family
-from stillhouse.models.generation import KeyValueCache
 from stillhouse.telemetry import printable
 from tests.families.checks import assert_same_answers, assert_same_logits, logits_of
 from tests.support.families import PADDED, TEXT_ONLY
-from tests.support.rows import png
+from tests.support.rows import as_json, png
 from tests.support.training import assert_same_gradients, load, one_step
 
 
@@ -78,6 +78,15 @@ def test_cached_equals_uncached(case, frozen, tmp_path):
 
 def test_greedy_output_equals_generate(case):
     assert_same_answers(case)
+
+
+def test_an_on_policy_step_with_a_hint_moves_the_student(case):
+    hint = {"teacher_text": "it is red"} | ({} if case.family in TEXT_ONLY else {"teacher_images": [png(9)]})
+    case.project.write("train.jsonl", as_json([row | hint for row in case.rows]))
+    objective = "objective={kind: on_policy, max_new_tokens: 4, samples_per_prompt: 2}"
+    case.project("train", *case.settings, objective, "train={steps: 1, batch_size: 4}")
+    [line] = case.project.lines("metrics.jsonl")
+    assert line["kd"] > 1e-5 and line["grad_norm"] > 0 and 1 <= line["completion_tokens"] <= 4
 
 
 def test_the_export_reloads_and_predict_answers_with_it(case):

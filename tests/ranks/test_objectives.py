@@ -11,6 +11,9 @@ from tests.support.ranks import Hook, Ranks, send, send_once_there
 from tests.support.rows import MIXED, as_json, clip, inline, plain_rows
 
 OBJECTIVES = {"sft": ["objective.kind=sft"], "distill": ["objective.kind=distill"]}
+OBJECTIVES["on_policy"] = [
+    "objective={kind: on_policy, max_new_tokens: 6, samples_per_prompt: 2, ce_weight: 0.1, ema_decay: 0.5}"
+]
 TUNINGS = {"lora": [], "whole": ["model.lora=null", "model.freeze=[]"]}
 # Nine rows from two sources, so that an epoch's last step leaves all ranks but one empty. Small packs give
 # ranks unequal numbers of passes. Adam's usual epsilon would blow up gradients that are only rounding.

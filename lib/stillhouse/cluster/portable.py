@@ -11,7 +11,7 @@ from stillhouse.digests import digest
 from stillhouse.errors import InputError
 from stillhouse.recipe import Recipe, parse_recipe
 from stillhouse.recipe.cluster import JOBS, Job
-from stillhouse.recipe.schema import Distill
+from stillhouse.recipe.schema import Distill, Taught
 from stillhouse.telemetry import warn
 
 _FILES_TO_PIN = 5000
@@ -97,8 +97,8 @@ def _outputs(recipe: Recipe) -> list[tuple[str, str | None]]:
 
 def _inputs(recipe: Recipe) -> Iterator[tuple[str, str]]:
     yield "model.path", recipe.model.path
-    if isinstance(recipe.objective, Distill) and recipe.objective.teacher:
-        yield "objective.teacher.path", recipe.objective.teacher.path
+    if isinstance(recipe.objective, Taught) and recipe.objective.other_model:
+        yield "objective.teacher.path", recipe.objective.other_model.path
     for key, number, source in recipe.data.sources:
         paths = {"path": source.path, "media_root": source.media_root}
         for field in ("images_path", "train_config_path") if source.mimicit else ():

@@ -77,12 +77,13 @@ class Dataset:
         inspector: Inspector,
         shelf: Shelf,
         web: Web | None = None,
+        answers: bool = True,
     ) -> "Dataset":
         """Index every file, keeping the indexes on the `shelf` for later jobs."""
         files = []
         for number, source in enumerate(sources):
             check_fields(source, f"{key}.{number}")
-            files.append(find_files(source, f"{key}.{number}", hints, web))
+            files.append([replace(f, answers=answers) for f in find_files(source, f"{key}.{number}", hints, web)])
         segments = []
         with progress(f"Reading {key}", None) as advance:
             for name, source, its_files in zip(_names(sources), sources, files, strict=True):

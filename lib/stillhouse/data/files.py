@@ -30,6 +30,8 @@ class DataFile:
     hints: bool
     """Whether samples keep what the teacher alone sees."""
     web: Web | None
+    answers: bool = True
+    """Whether a row needs one."""
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -41,7 +43,7 @@ class DataFile:
         if isinstance(cells, RowError):
             raise cells
         folder = locate(self.source.media_root) if self.source.media_root else self.entry.path.parent
-        return parse_row(cells, self.source, folder, self.hints, unread, self.web)
+        return parse_row(cells, self.source, folder, self.hints, unread, self.web, self.answers)
 
     def require_unchanged(self, when: str) -> None:
         for entry in self.entries:

@@ -61,6 +61,18 @@ class Picture(Encoded):
             raise RowError(f"{self} is unreadable: {gist(error)}.") from error
 
 
+class Noise(Picture):
+    """Of another picture's size, and the same at each use. An encoder is given standard normal values for it."""
+
+    def __init__(self, like: Picture) -> None:
+        super().__init__(f"noise for {like.digest}".encode())
+        self._size, self.seed = like.size, int(self.digest[:8], 16)
+
+    def decode(self) -> Image.Image:
+        values = np.random.RandomState(self.seed).standard_normal((*self.size[::-1], 3))
+        return Image.fromarray((127.5 * (1 + values)).clip(0, 255).astype(np.uint8))
+
+
 @dataclass
 class _Remembered:
     size: tuple[int, int] | None = None

@@ -99,7 +99,9 @@ def index_file(
     """The index and the place of its facts. They are made anew if the file or one of its pictures has changed."""
     settings = file.source.model_dump(exclude={"path", "files", "name", "limit", "weight", "samples", "revision"})
     identity = [(str(entry.path), entry.size, entry.version) for entry in file.entries]
-    name = digest(_VERSIONS, identity, settings, limit, file.hints, file.web and file.web.hosts, inspector.key)
+    name = digest(
+        _VERSIONS, identity, settings, limit, (file.hints, file.answers), file.web and file.web.hosts, inspector.key
+    )
     place, facts = shelf.place / f"{name}.json", shelf.place / f"{name}.facts"
     if (stored := read_document(place)) and facts.exists():
         index = _CODEC.validate_python(stored)
@@ -169,7 +171,7 @@ def _scan(
             "pictures. Add the picture, or move the row to a file of text alone."
         )
     if columns:
-        check_columns(file.source, file.key, file.entry.path, columns)
+        check_columns(file.source, file.key, file.entry.path, columns, file.answers)
     file.require_unchanged("it was being read")
     index = FileIndex(list(extents.items()), None, sorted(unread))
     return replace(index, media_stamp=_media_stamp(file, index.rows)) if refers else index

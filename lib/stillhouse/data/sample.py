@@ -1,10 +1,10 @@
 """A sample: turns of parts, some of which the teacher alone sees."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from stillhouse.data.images import Picture
+from stillhouse.data.images import Noise, Picture
 from stillhouse.digests import digest
 
 Role = Literal["system", "user", "assistant"]
@@ -55,7 +55,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Sample:
-    """A conversation whose last turn is the assistant's."""
+    """A conversation whose last turn is the assistant's. Where no answer is needed, that may be empty."""
 
     turns: tuple[Turn, ...]
     id: str = ""
@@ -103,6 +103,18 @@ class Sample:
         *earlier, question, reply = self.turns
         hints = tuple(part for part in reply.parts if part.privileged)
         return self._with([*earlier, Turn(question.role, question.parts + hints), self.student_view().turns[-1]])
+
+    def with_noise_for_hints(self) -> "Sample":
+        return self._with_hints(lambda part: Image(Noise(part.picture), True) if isinstance(part, Image) else part)
+
+    def with_empty_hints(self) -> "Sample":
+        """Noise for the pictures, and nothing for the text."""
+        return self.with_noise_for_hints()._with_hints(lambda part: Text("", True) if isinstance(part, Text) else part)
+
+    def _with_hints(self, change: Callable[[Part], Part]) -> "Sample":
+        return self._with(
+            replace(t, parts=tuple(change(p) if p.privileged else p for p in t.parts)) for t in self.turns
+        )
 
     def _with(self, turns: Iterable[Turn]) -> "Sample":
         return replace(self, turns=tuple(turns))

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stillhouse.background import ahead
 from stillhouse.data.dataset import Dataset
@@ -32,6 +32,17 @@ class Feed:
 
     def batches(self, numbers: range) -> Iterator[Batch]:
         return ahead(lambda number: self.prepare(self._samples(number)), numbers)
+
+    def rolled_out(self, number: int, batch: Batch) -> Batch:
+        if not batch.step.roll_out:
+            return batch
+        keys = [(number, self._group.rank + index * self._group.size) for index in range(len(batch.samples))]
+        return replace(batch, step=batch.step.roll_out(keys), pack_tokens=self._model.pack_tokens)
+
+    def repacked(self, batch: Batch) -> Batch:
+        if not batch.step.again:
+            return self.prepare(batch.samples)
+        return Batch(batch.samples, replace(batch.step, losses=batch.step.again()), self._model.pack_tokens)
 
     def prepare(self, samples: list[Sample]) -> Batch:
         with self._preparing:

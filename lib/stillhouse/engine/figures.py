@@ -25,8 +25,8 @@ _WAITS = ("data_wait_seconds", "checkpoint_wait_seconds")
 class Figures:
     def __init__(self, model: Model, group: Group, sources: list[str], peak_tflops: float | None) -> None:
         self._model, self._group, self._sources = model, group, sources
-        self._flops = TextFlops(model.renderer.family, model.decoder, model.head)
         family = model.renderer.family
+        self._flops, self._forward = (TextFlops(family, model.decoder, model.head, both) for both in (True, False))
         self._for_pictures = sorted(set(family.idle_without_pictures) & set(map(family.group_of, model.trainable)))
         peak = peak_tflops * 1e12 if peak_tflops else peak_flops(model.device, model.dtype)
         self._peak = float(group.table([peak]).sum())
@@ -54,11 +54,11 @@ class Figures:
         columns = np.concatenate([np.bincount(sources, each, len(self._sources)) for each in values])
         table = self._group.table(columns.tolist()).sum(axis=0).reshape(len(terms), 2, -1)
         weights = np.array([term.weight for term in terms.values()])
-        means = table[:, 0].sum(axis=1) / table[:, 1].sum(axis=1)
+        means = table[:, 0].sum(axis=1) / table[:, 1].sum(axis=1).clip(1)
         by_source = {
-            source: float(weights @ (totals / counts))
+            source: float(weights @ (totals / counts.clip(1)))
             for source, (totals, counts) in zip(self._sources, table.T, strict=True)
-            if counts.all()
+            if counts.any()
         }
         loss, overall = float(weights @ means), dict(zip(terms, means.tolist(), strict=True))
         for term, value in {"total": loss, **overall}.items():  # Here, so that a loss that ends the job is seen.
@@ -73,7 +73,10 @@ class Figures:
         """Since the step before ended, so a checkpoint's stall counts."""
         sequences, now = batch.step.sequences, self._meters()
         (seconds, waited, stalled, on_pictures), self._before = now - self._before, now
-        flops, memory = self._flops.of(sequences) + on_pictures, peak_memory(self._model.device)
+        flops, memory = (
+            self._flops.of(sequences) + self._forward.of(batch.step.unlearnt) + on_pictures,
+            peak_memory(self._model.device),
+        )
         table = self._group.table([sum(map(len, sequences)), flops, seconds, waited, stalled, memory])
         tokens, flops = table[:, :2].sum(axis=0).tolist()
         seconds, waited, stalled, memory = table[:, 2:].max(axis=0).tolist()
@@ -86,6 +89,20 @@ class Figures:
             "mfu": float(f"{flops / seconds / self._peak:.3g}"),
             "peak_memory_bytes": int(memory),
         }
+
+    def of_objective(self, batch: Batch, line: dict[str, Any]) -> dict[str, float]:
+        """Its own figures. Where it times some phases, the rest of the step is training."""
+        means, phases = batch.step.means, batch.step.seconds
+        if not (means or phases):
+            return {}
+        table = self._group.table([*phases.values(), *(value for pair in means.values() for value in pair)])
+        figures = dict(zip(phases, table[:, : len(phases)].max(axis=0).tolist(), strict=True))
+        figures["training_seconds"] = max(0, line["seconds"] - line["checkpoint_wait_seconds"] - sum(figures.values()))
+        totals, counts = table[:, len(phases) :].sum(axis=0).reshape(-1, 2).T
+        figures |= zip(means, (totals / counts).tolist(), strict=True)
+        for name, value in figures.items():
+            metrics.put("rollout", value, figure=name)
+        return {name: round(value, 4) for name, value in figures.items()}
 
     def _meters(self) -> NDArray[np.float64]:
         seconds = [time.monotonic(), self._model.waiting.seconds, self._stalled]

@@ -25,8 +25,8 @@ def accumulate(step: Step, counts: dict[str, float], backward: Callable[[torch.T
         if loss.requires_grad:  # It does not for text alone, when only the image side trains.
             backward(loss)
         totals |= {name: totals.get(name, 0) + values.detach() for name, values in sums.items()}
-    nothing = torch.zeros(len(step.sequences))
-    return {name: totals.get(name, nothing).cpu().double().numpy() for name in step.terms}
+    nothing = {name: torch.zeros(len(term.counts)) for name, term in step.terms.items()}
+    return {name: values.cpu().double().numpy() for name, values in (nothing | totals).items()}
 
 
 class Gradients:
@@ -64,4 +64,4 @@ class Gradients:
             if (smaller := min(batch.pack_tokens, sum(costs)) // 2) < model.pack_tokens:
                 model.pack_tokens = smaller
                 warn(f"Out of memory. Going on with train.micro_batch_tokens at {smaller:,}.", on_any_rank=True)
-            batch = self._feed.prepare(batch.samples)
+            batch = self._feed.repacked(batch)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -30,6 +29,7 @@ from stillhouse.telemetry import progress, warn
 
 Validate = Callable[[int], Callable[[], dict[str, Any]]]
 """Answers this rank's rows after a step. The function that it returns merges all ranks' into metrics."""
+_STEPS_FOR_AN_EXAMPLE = 10
 
 
 def plan_steps(recipe: Recipe, data: Dataset) -> tuple[Plan | Mixture, int]:
@@ -46,6 +46,7 @@ class Training:
         assert isinstance(model.placement, Spread)
         self._recipe, self._team, self._model, self._spread = recipe, team, model, model.placement
         self._plan, self.steps = plan_steps(recipe, data)
+        self._objective = objective
         self._optimizer = Optimizer(model, self._spread, recipe)
         self._feed = Feed(model, objective, data, self._plan, Group(team))
         self._gradients = Gradients(model, self._spread, self._optimizer, self._feed)
@@ -55,7 +56,8 @@ class Training:
     def run(self, checkpoints: Checkpoints, report: Report, validate: Validate | None) -> None:
         """Continue from the newest checkpoint to the last step."""
         cadence, group = Cadence(self._recipe.train, self._plan.steps_per_epoch), self._spread.group
-        saver = Saver(checkpoints, cadence, self._optimizer.state(), self._journal, report, self._team, group)
+        state = self._optimizer.state() | self._objective.state()
+        saver = Saver(checkpoints, cadence, state, self._journal, report, self._team, group)
         with self._figures.left_out():
             done = saver.resume()
         batches = self._model.waiting.timed(self._feed.batches(range(done + 1, self.steps + 1)))
@@ -79,6 +81,7 @@ class Training:
 
     def _step(self, number: int, batch: Batch) -> dict[str, Any]:
         settings = self._recipe.train
+        batch = self._feed.rolled_out(number, batch)
         # Dropout repeats after a restart, and differs between ranks.
         torch.manual_seed(int(digest(settings.seed, number)[:15], 16) + self._team.rank)
         losses = self._figures.losses(batch, self._gradients.compute(batch))
@@ -88,19 +91,19 @@ class Training:
             )
         lr = learning_rate(settings, self._recipe.lr, number, self.steps)
         norm = self._optimizer.step(lr, self._figures.idle_groups(batch))
+        self._objective.after_step()
         line = {"step": number, "epoch": round(number / self._plan.steps_per_epoch, 4), **losses}
         line |= {"grad_norm": norm, "param_norm": self._optimizer.weight_norms(), "lr": lr}
-        return line | self._figures.speed(batch)
+        line |= self._figures.speed(batch)
+        line |= self._figures.of_objective(batch, line)
+        return line | (
+            {"example": batch.step.example} if batch.step.example and number % _STEPS_FOR_AN_EXAMPLE == 1 else {}
+        )
 
     def _validate(self, done: int, validate: Validate | None) -> None:
         """One that a stop cuts short is made up for when the run continues."""
         period = self._recipe.train.validation_steps
         if not (validate and period and done) or done % period or "validation" in self._journal.last:
             return
-        merge = None
-        with self._figures.left_out():
-            with suppress(AbandonedError), self._spread.gathered(), self._model.paused():
-                merge = validate(done)
-            if any(self._team.gather(merge is None)) or merge is None:
-                raise AbandonedError
-            self._journal.last["validation"] = merge()
+        with self._figures.left_out(), self._model.paused():
+            self._journal.last["validation"] = self._spread.apart(lambda: validate(done))()

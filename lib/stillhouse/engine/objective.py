@@ -1,8 +1,8 @@
 """The seam between the loop and a method of training."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ from torch import Tensor
 from stillhouse.data.sample import Sample
 from stillhouse.models.model import Model
 from stillhouse.models.sequence import Sequence
+
+Losses = Iterator[dict[str, Tensor]]
+"""Terms, as a sum for each sample. The engine backpropagates each item before it asks for the next."""
 
 
 @dataclass(frozen=True)
@@ -26,25 +29,46 @@ class Term:
 class Step:
     terms: dict[str, Term]
     sequences: list[Sequence]
-    losses: Iterator[dict[str, Tensor]]
-    """Terms, as a sum for each sample. The engine backpropagates each item before it asks for the next."""
+    losses: Losses
+    roll_out: "Callable[[list[tuple[int, int]]], Step] | None" = None
+    """Makes the real step, once the weights may be used. It is given each sample's step and place among all ranks'."""
+    again: Callable[[], Losses] | None = None
+    """The same losses in packs of today's size, for a step that must not be prepared anew."""
+    unlearnt: list[Sequence] = field(default_factory=list)
+    """Those that had a forward pass without gradients."""
+    means: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """Further figures, each as a total and a count. These and the next have the same names on every rank."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    example: dict[str, str] | None = None
 
 
-class Objective(Protocol):
+class Objective(ABC):
+    @abstractmethod
     def prepare(self, samples: list[Sample]) -> Step:
         """Takes this rank's samples, of which there may be none, and names the same terms on every rank.
 
-        It runs in the background during the step before, so only `Step.losses` may use the weights.
+        It runs in the background during the step before, so only the step's own functions may use the weights.
         """
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint must hold of it. Restoring writes into these."""
+        return {}
+
+    def after_step(self) -> None:  # noqa: B027
+        """Once the weights have changed."""
 
 
 class BySample:
-    """Sums values at a run of the step's scored positions into one for each sequence."""
+    """Sums values at a run of the step's scored positions into one for each sample."""
 
-    def __init__(self, model: Model, sequences: list[Sequence]) -> None:
-        self._size = len(sequences)
-        owners = np.arange(self._size).repeat([len(sequence.scored) for sequence in sequences])
-        self._owners = model.put(torch.from_numpy(owners))
+    def __init__(
+        self, model: Model, sequences: list[Sequence], owners: list[int] | None = None, samples: int = 0
+    ) -> None:
+        """By default, each sequence is a sample."""
+        numbers = np.arange(len(sequences)) if owners is None else np.array(owners, np.int64)
+        positions = numbers.repeat([len(sequence.scored) for sequence in sequences])
+        self.counts: list[int] = np.bincount(positions, minlength=samples).tolist()
+        self._owners = model.put(torch.from_numpy(positions))
 
     def __call__(self, values: Tensor, at: slice) -> Tensor:
-        return values.new_zeros(self._size).index_add(0, self._owners[at], values)
+        return values.new_zeros(len(self.counts)).index_add(0, self._owners[at], values)

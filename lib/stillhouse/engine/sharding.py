@@ -35,6 +35,7 @@ class _Pass(nn.Module):
 
 class Sharded(Spread):
     in_lockstep = True
+    allows_graphs = False  # Its hooks wait on other streams.
 
     def __init__(self, device: torch.device, group: Group, shards: int, on_host: bool) -> None:
         """Each run of `shards` ranks holds one copy of the model: on their devices, or on their hosts."""
@@ -70,7 +71,7 @@ class Sharded(Spread):
         for unit in self._units:
             unit.set_gradient_divide_factor(1)  # Each loss is already divided by its count over all ranks.
             unit.set_force_sum_reduction_for_comms(True)
-        # By default FSDP follows the order of past calls, which differs between ranks after `gathered`.
+        # By default FSDP follows the order of past calls, which differs between ranks after `_gathered`.
         for before, unit in pairwise([self._layers[-1], *self._units]):
             unit.set_modules_to_backward_prefetch([before])
         self._root(lambda: None)  # The first call makes it the root.
@@ -102,7 +103,7 @@ class Sharded(Spread):
         return self.group.table(values)[: self._shards].sum(axis=0)
 
     @contextmanager
-    def gathered(self) -> Iterator[None]:
+    def _gathered(self) -> Iterator[None]:
         for layer in self._layers:
             layer.set_reshard_after_forward(False)
         self._root(lambda: None)

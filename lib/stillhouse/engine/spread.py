@@ -1,7 +1,7 @@
 """A whole model on every rank, and what the loop asks of any way of spreading one."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stillhouse.models.family import Family, Network
 from stillhouse.models.model import Model
-from stillhouse.models.placement import Placement
+from stillhouse.models.placement import Placement, T
 from stillhouse.ranks import signals
 from stillhouse.ranks.group import Group
 
@@ -48,9 +48,17 @@ class Spread(Placement):
         """From sums over this rank's part of the weights to sums over the model."""
         return np.array(values)
 
+    def apart(self, work: Callable[[], T], gathered: bool = True) -> T:
+        """A stop on any rank abandons it on all."""
+        results = []
+        with suppress(AbandonedError), self._gathered() if gathered else nullcontext():
+            results.append(work())
+        if self.group.any(not results):
+            raise AbandonedError
+        return results[0]
+
     @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """Every rank has the whole model, and may run as many passes as it likes."""
+    def _gathered(self) -> Iterator[None]:
         yield
 
 

@@ -16,16 +16,13 @@ from stillhouse.data.sample import Sample
 from stillhouse.data.spool import Spool
 from stillhouse.errors import StillhouseError
 from stillhouse.evaluation.results import Result, Results
-from stillhouse.models.generation import Completion, generate
+from stillhouse.models.generation import generate
 from stillhouse.models.model import Model
-from stillhouse.models.pack import split_evenly
 from stillhouse.models.sequence import Sequence
+from stillhouse.models.writing import Completion
 from stillhouse.ranks.environment import is_one_of_several
 from stillhouse.recipe.schema import Evaluate
 from stillhouse.telemetry import progress
-
-_PACKS_IN_A_BATCH = 16
-"""Bounds the key-value cache when prompts are long."""
 
 _Scores = tuple[int, int, float, float | None, float | None]
 
@@ -167,5 +164,4 @@ def _score(
 def _complete(model: Model, prompts: list[Sequence], settings: Evaluate) -> Iterator[Completion]:
     for start in range(0, len(prompts), settings.batch_size):
         rows = prompts[start : start + settings.batch_size]
-        for batch in split_evenly(rows, len, _PACKS_IN_A_BATCH * model.pack_tokens):
-            yield from generate(model, batch, settings.max_new_tokens, settings.min_new_tokens)
+        yield from generate(model, rows, settings.max_new_tokens, settings.min_new_tokens)

@@ -1,4 +1,4 @@
-"""report.html: one file with no script and no outside resource. Jinja escapes all text from the data."""
+"""The pages: each is one file, with no script and no outside resource. Jinja escapes all text from the data."""
 
 import base64
 import io
@@ -11,40 +11,60 @@ from matplotlib.figure import Figure
 
 from stillhouse.data.images import Picture
 from stillhouse.data.sample import Image
+from stillhouse.evaluation.diagnosis import Shift, verdict
 from stillhouse.evaluation.gate import verdicts
 from stillhouse.evaluation.summary import Example
 from stillhouse.evaluation.table import metric_rows
+from stillhouse.store.documents import FORMAT_VERSION
 
 _THUMBNAIL = (480, 360)
 _POINTS = 500
+_COMPLETIONS = 8
 _CURVES = (
     ("Training loss", {"loss": "loss", "ce": "cross-entropy", "kd": "distillation"}),
     ("Gradient norm", {"grad_norm": "gradient norm"}),
     ("Learning rate", {"lr": "learning rate"}),
+    ("Completion length", {"completion_tokens": "tokens"}),
+    ("Entropy", {"entropy": "nats"}),
+    ("Share cut off", {"cut_off_rate": "share"}),
+    ("Seconds in a step", {f"{phase}_seconds": phase for phase in ("sampling", "scoring", "training")}),
 )
 
 
 def render_page(report: dict[str, Any], examples: list[Example], metrics_lines: bytes) -> bytes:
     steps = [json.loads(line) for line in metrics_lines.splitlines()]
-    template = Environment(loader=PackageLoader("stillhouse.evaluation", "."), autoescape=True).get_template(
-        "page.html"
-    )
-    return template.render(
+    drawn = [step for step in steps if "example" in step]
+    return _render(
+        "page.html",
         report=report,
         examples=examples,
-        curves={title: _curve(steps, series) for title, series in _CURVES} if steps else {},
+        curves={title: _curve(steps, series) for title, series in _CURVES if steps and series.keys() & steps[0].keys()},
+        completions=_spread_out(drawn, _COMPLETIONS),
         metric_rows=metric_rows,
         verdicts=verdicts(report),
-        thumbnail=_thumbnail,
-        is_image=lambda part: isinstance(part, Image),
-    ).encode(errors="replace")
+    )
+
+
+def render_diagnosis(report: dict[str, Any], shifts: list[Shift], examples: int) -> bytes:
+    return _render("diagnosis.html", report=report, shifts=_spread_out(shifts, examples), verdict=verdict, darkest=3)
+
+
+def _render(name: str, **values: Any) -> bytes:
+    template = Environment(loader=PackageLoader("stillhouse.evaluation", "."), autoescape=True).get_template(name)
+    values |= {"format_version": FORMAT_VERSION, "thumbnail": _thumbnail, "is_image": lambda p: isinstance(p, Image)}
+    return template.render(values).encode(errors="replace")
+
+
+def _spread_out(items: list[Any], count: int) -> list[Any]:
+    return [items[number] for number in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)]
 
 
 def _curve(steps: list[dict[str, Any]], series: dict[str, str]) -> str:
     figure = Figure(figsize=(4, 2.6))
     figure.subplots_adjust(left=0.17, right=0.97, top=0.92, bottom=0.18)
     axes = figure.subplots()
-    if "kd" not in steps[0]:
+    series = {key: label for key, label in series.items() if key in steps[0]}
+    if not {"ce", "kd"} <= series.keys():  # A lone term is the loss.
         series = {key: label for key, label in series.items() if key not in ("ce", "kd")}
     for key, label in series.items():
         points = np.array([(step["step"], step[key]) for step in steps], dtype=float)

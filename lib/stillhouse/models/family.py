@@ -90,6 +90,10 @@ class Family:
         tokens = {getattr(owner, name, None) for owner in (self.config, self.processor) for name in names}
         return {token for token in (*tokens, self.image_token) if isinstance(token, int) and token >= 0}
 
+    def reopening(self, text: str) -> list[int]:
+        """If the model's answer goes on, once, after a turn with this text: the tokens that open the next."""
+        return []
+
     # From a picture to pixels and tokens.
 
     def processor_keys(self) -> set[str]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib.metadata import version
 from itertools import takewhile
 from weakref import WeakValueDictionary
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.background import parallel
-from stillhouse.data.images import DECODING_VERSION, Picture
+from stillhouse.data.images import DECODING_VERSION, Noise, Picture
 from stillhouse.digests import digest
 from stillhouse.models.cache import FeatureCache
 from stillhouse.models.family import Family, Grid, Network, Stage, is_trainable
@@ -48,7 +48,7 @@ class Features:
         """By the frozen stages, so far."""
         self.flops = 0
         """Of all stages, so far."""
-        self._costs = {stage: StageFlops(stage, stage in self.live) for stage in (*self.frozen, *self.live)}
+        self._costs = lru_cache(StageFlops)
         self._family, self._network, self._dtype, self._device, self._cache = family, network, dtype, device, cache
         self._key = self._fingerprint() if cache.enabled and self.frozen else ""
         self._decoded = WeakValueDictionary[str, Media]()  # What the packs in flight hold.
@@ -62,7 +62,9 @@ class Features:
     def embed(self, media: list[Media], in_one_call: bool = False) -> Tensor:
         """One row for each image token, in order."""
         tiles = self._through_frozen(media)
-        self.flops += sum(self._costs[stage].of(len(each)) for stage in self.live for each in tiles)
+        self.flops += sum(
+            self._costs(stage, torch.is_grad_enabled()).of(len(each)) for stage in self.live for each in tiles
+        )
         return self._through_live(tiles, [item.grid for item in media], in_one_call)
 
     def touch(self) -> Tensor:
@@ -87,9 +89,15 @@ class Features:
         if (features := self._cached(picture.digest)) is not None:
             return Media(picture.digest, grid, features, encoded=True)
         if (media := self._decoded.get(picture.digest)) is None:
-            media = Media(picture.digest, grid, self._family.pixels(picture).to(self._dtype), encoded=not self.frozen)
+            media = Media(picture.digest, grid, self._pixels(picture).to(self._dtype), encoded=not self.frozen)
             self._decoded[picture.digest] = media
         return media
+
+    def _pixels(self, picture: Picture) -> Tensor:
+        pixels = self._family.pixels(picture)
+        if isinstance(picture, Noise):
+            return torch.randn(pixels.shape, generator=torch.Generator().manual_seed(picture.seed))
+        return pixels
 
     def _cached(self, picture: str) -> Tensor | None:
         return self._cache.get(self._key, picture) if self.frozen else None
@@ -109,7 +117,7 @@ class Features:
                     prepack(stage.module, stage.tokens_per_tile * (len(fresh[0].tensor) if stage.whole_pictures else 1))
             sizes = [len(item.tensor) for item in fresh]
             self.tiles_encoded += len(hidden)
-            self.flops += sum(self._costs[stage].of(size) for stage in self.frozen for size in sizes)
+            self.flops += sum(self._costs(stage, False).of(size) for stage in self.frozen for size in sizes)
             # Without autocast, so that the result does not depend on what else is trained.
             with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
                 for stage in self.frozen:

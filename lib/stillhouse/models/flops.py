@@ -10,18 +10,19 @@ from stillhouse.models.sequence import Sequence
 
 
 class TextFlops:
-    def __init__(self, family: Family, decoder: nn.Module, head: nn.Module) -> None:
+    def __init__(self, family: Family, decoder: nn.Module, head: nn.Module, backward: bool = True) -> None:
         config = family.text_config
-        self._token, self._scored = _products(decoder, backward=True), _products(head, backward=True)
+        self._token, self._scored = _products(decoder, backward), _products(head, backward)
         heads = getattr(config, "num_attention_heads", 0)
         # Two products for each pair of positions, and twice that going back.
-        self._pair = 12 * heads * (getattr(config, "head_dim", None) or config.hidden_size // max(1, heads))
+        self._pair = (
+            (12 if backward else 4) * heads * (getattr(config, "head_dim", None) or config.hidden_size // max(1, heads))
+        )
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
         self._windows = Counter(window if "sliding" in kind else None for kind in kinds if "linear" not in kind)
 
     def of(self, sequences: list[Sequence]) -> int:
-        """One forward and backward pass."""
         return sum(
             len(s) * self._token + self._pairs(len(s)) * self._pair // 2 + len(s.scored) * self._scored
             for s in sequences
@@ -47,4 +48,4 @@ class StageFlops:
 def _products(module: nn.Module, backward: bool) -> int:
     """For one position: once forward, once more for the input's gradient, once more for the weight's."""
     layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d | Conv1D)]
-    return sum(2 * layer.weight.numel() * (1 + backward + is_trainable(layer)) for layer in layers)
+    return sum(2 * layer.weight.numel() * (1 + backward * (1 + is_trainable(layer))) for layer in layers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from stillhouse.models.attention import Block
 from stillhouse.models.family import Family
 from stillhouse.models.features import Features, Media
 from stillhouse.models.sequence import Indices, Sequence
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,11 @@ def _joined(arrays: Iterable[Indices]) -> Tensor:
     return torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *arrays]))
 
 
-def split_evenly(sequences: list[Sequence], cost: Callable[[Sequence], int], budget: int) -> list[list[Sequence]]:
+def split_evenly(sequences: list[T], cost: Callable[[T], int], budget: int) -> list[list[T]]:
     """Groups of similar cost within the budget, in order. A sequence that exceeds it goes alone."""
     costs = list(map(cost, sequences))
     fair_share = sum(costs) / max(1, -(-sum(costs) // budget))
-    groups: list[list[Sequence]] = []
+    groups: list[list[T]] = []
     spent = 0
     for sequence, price in zip(sequences, costs, strict=True):
         if not groups or spent >= fair_share or spent + price > budget:

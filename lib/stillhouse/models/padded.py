@@ -15,6 +15,7 @@ from stillhouse.models.families.generic import Generic, depends_on_longest
 from stillhouse.models.model import Model
 from stillhouse.models.pack import Pack, make_pack
 from stillhouse.models.sequence import Sequence
+from stillhouse.models.writing import Writer
 
 _MOST_PADDING = 1.25
 """A batch's longest row, over its shortest."""
@@ -80,34 +81,28 @@ class PaddedModel(Model):
         batches = [(rows, self._batch([sequences[row] for row in rows], on_left=False)) for rows in groups]
         return _PaddedPack(**vars(replace(text, sequences=sequences)), batches=batches)
 
-    def complete(self, prompts: list[Sequence], limits: list[int], min_new_tokens: int) -> list[list[int]]:
-        """Greedy tokens, each row's through its first stop token."""
-        written: dict[int, list[int]] = {}
-        own = self.network.generation_config  # It may sample or penalise, and would fill in what is left unset.
-        for limit in set(limits):
-            numbers = [number for number, other in enumerate(limits) if other == limit]
-            for rows in self._by_length([prompts[number] for number in numbers]):
-                inputs = self._on_device(self._batch([prompts[numbers[row]] for row in rows], on_left=True))
-                self.network.generation_config = self._greedy(limit, min_new_tokens)
-                try:
-                    with self.arithmetic():
-                        output = self.network.generate(**inputs, synced_gpus=False)[:, inputs["input_ids"].shape[1] :]
-                finally:
-                    self.network.generation_config = own
-                for row, ids in zip(rows, output.tolist(), strict=True):
-                    end = next((place for place, token in enumerate(ids) if token in self.stop_tokens), len(ids))
-                    written[numbers[row]] = ids[: end + 1]
-        return [written[number] for number in range(len(prompts))]
+    def complete(self, prompts: list[Sequence], writer: Writer) -> None:
+        """The stock `generate` keeps the cache, and the writer chooses. A batch's rows all have the same room."""
+        for limit in set(writer.limits):
+            numbers = [number for number, other in enumerate(writer.limits) if other == limit]
+            for batch in self._by_length([prompts[number] for number in numbers]):
+                self._generate(prompts, writer, [numbers[place] for place in batch], limit)
 
-    def _greedy(self, limit: int, least: int) -> Any:
-        padding = range(self.renderer.vocabulary_size, self.vocabulary_rows)
-        return GenerationConfig(
-            max_new_tokens=limit,
-            min_new_tokens=min(least, limit),
-            eos_token_id=self.stop_tokens,
-            pad_token_id=self._family.end_token,
-            suppress_tokens=[*self.banned_tokens, *padding] or None,
+    def _generate(self, prompts: list[Sequence], writer: Writer, rows: list[int], limit: int) -> None:
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            tokens = self.placement.run_pass(lambda: writer.write(logits, rows))
+            return torch.zeros_like(logits).scatter(1, tokens[:, None], 1)
+
+        inputs = self._on_device(self._batch([prompts[row] for row in rows], on_left=True))
+        own = self.network.generation_config  # It may sample or penalise, and would fill in what is left unset.
+        self.network.generation_config = GenerationConfig(
+            max_new_tokens=limit, eos_token_id=self.stop_tokens, pad_token_id=self._family.end_token
         )
+        try:
+            with self.arithmetic():
+                self.network.generate(**inputs, logits_processor=[choose], synced_gpus=False)
+        finally:
+            self.network.generation_config = own
 
     def _hidden(self, pack: Pack, *_: Any) -> Tensor:
         assert isinstance(pack, _PaddedPack)

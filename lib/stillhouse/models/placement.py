@@ -1,6 +1,7 @@
 """Where a trainable model's weights lie. The engine's ways of spreading a model over ranks extend this."""
 
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -8,12 +9,16 @@ from torch.distributed.tensor import DTensor
 
 from stillhouse.models.family import Family, Network
 
+T = TypeVar("T")
+
 
 class Placement:
     """All of them on one device."""
 
     in_lockstep = False
     """Whether every pass must call the same modules the same number of times on every rank."""
+
+    allows_graphs = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -27,6 +32,10 @@ class Placement:
         network.to(self.device)
 
     def run_pass(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+    def apart(self, work: Callable[[], T], gathered: bool = True) -> T:
+        """Work without gradients, in as many passes as each rank likes. `gathered` gives it the whole model."""
         return work()
 
     def bring_to_leader(self, network: Network) -> None:

@@ -42,3 +42,12 @@ class Sequence:
         """Up to the last assistant turn, scored only where that turn's first token is predicted."""
         slots = tuple(slots for slots in self.slots if slots.positions[0] < self.prompt_length)
         return replace(self, scored=np.array([self.prompt_length - 1]), answer=np.zeros(1, bool), slots=slots)
+
+    def answered_by(self, tokens: list[int]) -> "Sequence":
+        """A prompt with these targets after it."""
+        ids, scored = np.append(self.ids[: self.prompt_length], tokens), np.arange(len(tokens)) + self.prompt_length - 1
+        return replace(self, ids=ids, scored=scored, answer=np.ones(len(tokens), bool))
+
+    def followed_by(self, tokens: list[int]) -> "Sequence":
+        """A longer prompt."""
+        return replace(self.answered_by([*tokens, 0]), prompt_length=self.prompt_length + len(tokens)).prompt()

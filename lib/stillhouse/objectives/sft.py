@@ -6,13 +6,13 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from stillhouse.data.sample import Sample
-from stillhouse.engine.objective import BySample, Step, Term
+from stillhouse.engine.objective import BySample, Objective, Step, Term
 from stillhouse.models.model import Model
 from stillhouse.models.pack import Pack
 from stillhouse.models.sequence import Sequence
 
 
-class SftObjective:
+class SftObjective(Objective):
     def __init__(self, model: Model) -> None:
         self._model = model
 

@@ -116,6 +116,8 @@ def _describe(error: ErrorDetails) -> str:
     if parts[:1] == ["objective"]:
         # Pydantic puts the chosen kind into the place.
         parts[1:2] = ["kind"] if error["type"].startswith("union_tag") else []
+    if parts[:3] == ["objective", "teacher", "other"]:
+        del parts[2]
     if parts[:2] == ["data", "eval"]:
         del parts[2:3]  # Likewise whether it took it for sources or for a share.
     if parts[:2] == ["data", "web_hosts"] and parts[2:]:
@@ -124,8 +126,8 @@ def _describe(error: ErrorDetails) -> str:
         return f"cluster.images: give the file that `make push` writes, or an image for each of {', '.join(JOBS)}."
     message = {
         "missing": "this key is required. Add it.",
-        "union_tag_not_found": "this key is required. Choose from: distill, sft.",
-        "union_tag_invalid": "unknown kind. Choose from: distill, sft.",
+        "union_tag_not_found": "this key is required. Choose from: distill, on_policy, sft.",
+        "union_tag_invalid": "unknown kind. Choose from: distill, on_policy, sft.",
         "model_type": "expected a section of keys and values.",
         "tuple_type": "expected a list, such as [a, b].",
         "too_short": "this list has too few items.",
@@ -144,7 +146,7 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     if isinstance(settings["cluster"]["images"], str):
         _anchor(settings["cluster"], "images", folder)
     _anchor(settings["cache"], "path", folder)
-    for model in filter(None, (settings["model"], settings["objective"].get("teacher"))):
+    for model in (each for each in (settings["model"], settings["objective"].get("teacher")) if isinstance(each, dict)):
         if re.search("^[.~]|/$", model["path"]) or (folder / model["path"]).is_dir():  # Else a hub name.
             _anchor(model, "path", folder)
 

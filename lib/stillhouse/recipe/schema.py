@@ -160,7 +160,20 @@ class Sft(Section):
     kind: Literal["sft"]
 
 
-class Distill(Section):
+class Taught(Section):
+    """An objective with a teacher, who sees the hints between these two texts."""
+
+    intro: str = "\nUse these hints without mentioning them:\n"
+    transition: str = "\nNow answer the question yourself."
+
+    @property
+    def other_model(self) -> Pretrained | None:
+        """The teacher, unless it comes from the student's own model."""
+        teacher = getattr(self, "teacher", None)
+        return teacher if isinstance(teacher, Pretrained) else None
+
+
+class Distill(Taught):
     """Match a teacher's next-token distribution on the student's own target tokens."""
 
     kind: Literal["distill"]
@@ -172,8 +185,44 @@ class Distill(Section):
     kd_weight: PositiveFloat = 0.5
     ce_weight: NonNegativeFloat = 1.0
     weighting: Literal["sensitivity", "uniform"] = "sensitivity"
-    intro: str = "\nUse these hints without mentioning them:\n"
-    transition: str = "\nNow answer the question yourself."
+
+
+def _kind_of_teacher(value: Any) -> str:
+    return "own" if value in ("ema", "self", "fixed") else "other"
+
+
+class OnPolicy(Taught):
+    """Match a teacher's next-token distribution on tokens that the student draws."""
+
+    kind: Literal["on_policy"]
+    teacher: Annotated[
+        Annotated[Literal["ema", "self", "fixed"], Tag("own")]
+        | Annotated[Pretrained, BeforeValidator(_path_alone), Tag("other")],
+        Discriminator(_kind_of_teacher),
+    ] = "ema"
+    ema_decay: Share = 0.995
+    loss: Literal["jsd", "reverse_kl"] = "jsd"
+    beta: Annotated[float, Field(ge=0, le=1)] = 0.5
+    temperature: PositiveFloat = 1.0
+    top_k: NonNegativeInt = 256
+    clip: NonNegativeFloat = 0.05
+    """Of each vocabulary entry's part. For this and `top_k`, 0 is none."""
+    kd_weight: PositiveFloat = 1.0
+    ce_weight: NonNegativeFloat = 0.0
+    """On the reference answers, where rows have them."""
+    samples_per_prompt: PositiveInt = 1
+    sampling_temperature: NonNegativeFloat = 1.0
+    max_new_tokens: PositiveInt = 1024
+    min_new_tokens: NonNegativeInt = 0
+    noise: bool = False
+
+    @model_validator(mode="after")
+    def can_learn(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError("min_new_tokens is above max_new_tokens.")
+        if self.top_k == 1 and self.loss == "jsd":
+            raise ValueError("over one entry the loss is always zero. Raise top_k, or set it to 0 for all.")
+        return self
 
 
 class Train(Section):
@@ -261,7 +310,7 @@ class Recipe(Section):
     store: Location
     model: Student
     data: Data
-    objective: Annotated[Sft | Distill, Field(discriminator="kind")]
+    objective: Annotated[Sft | Distill | OnPolicy, Field(discriminator="kind")]
     train: Train = Train()
     evaluate: Evaluate = Evaluate()
     cache: Cache = Cache()
@@ -272,8 +321,10 @@ class Recipe(Section):
         gate = self.evaluate.gate
         if (gate or self.evaluate.promote_to) and not self.data.eval:
             raise ValueError("evaluate.gate and evaluate.promote_to need rows in data.eval.")
-        if gate and "kl" in gate.metric and not isinstance(self.objective, Distill):
-            raise ValueError(f"evaluate.gate.metric {gate.metric} needs a teacher: objective.kind distill.")
+        if gate and "kl" in gate.metric and not isinstance(self.objective, Taught):
+            raise ValueError(
+                f"evaluate.gate.metric {gate.metric} needs a teacher: objective.kind distill or on_policy."
+            )
         return self
 
     @model_validator(mode="after")

@@ -74,8 +74,8 @@ class Examination:
         run, models = self._run, self.models
         settings, view, wording = run.recipe.evaluate, Sample.student_view, None
         roles = (role,) if role == "promoted" else (role, "teacher")
-        if run.distill and "teacher" in models and "teacher" in roles:
-            wording = (run.distill.intro, run.distill.transition)
+        if run.taught and "teacher" in models and "teacher" in roles:
+            wording = (run.taught.intro, run.taught.transition)
             if role == "teacher":
                 view = partial(Sample.teacher_view, intro=wording[0], transition=wording[1])
         involved = [(run.weights(models[r]), models[r].renderer.fingerprint) for r in roles if r in models]
@@ -92,4 +92,4 @@ def _models_of(run: Run) -> dict[str, Pretrained]:
         )
     run.require_unchanged(data=False)
     trained = Pretrained(find_model(str(run.folder.model), None, "The trained model"), {})
-    return {"base": run.student, "trained": trained} | ({"teacher": run.teacher} if run.distill else {})
+    return {"base": run.student, "trained": trained} | ({"teacher": run.teacher} if run.taught else {})

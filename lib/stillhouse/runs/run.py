@@ -19,11 +19,12 @@ from stillhouse.models.cache import FeatureCache
 from stillhouse.models.files import cache_folder, find_model
 from stillhouse.models.hardware import native_precision, pick_device
 from stillhouse.models.loading import Pretrained
+from stillhouse.models.sequence import Sequence
 from stillhouse.models.tuning import lora_targets
 from stillhouse.objectives.distill.teacher import require_same_vocabulary, teacher_sequence, trace_settings
 from stillhouse.ranks.team import Team
 from stillhouse.recipe import Recipe
-from stillhouse.recipe.schema import Distill, Precision, Source
+from stillhouse.recipe.schema import Distill, OnPolicy, Precision, Source, Taught
 from stillhouse.runs.folder import RunFolder
 from stillhouse.runs.record import Record, inputs_digest, portable_settings
 from stillhouse.runs.skipped import account_for_skipped
@@ -39,6 +40,7 @@ class Run:
         self.recipe, self.team = recipe, team or Team()
         self.store = locate(recipe.store)
         self.distill = recipe.objective if isinstance(recipe.objective, Distill) else None
+        self.taught = recipe.objective if isinstance(recipe.objective, Taught) else None
         self._accounted: set[tuple[str, int]] = set()
         self._weights: dict[Pretrained, str] = {}
         self._is_bound = False
@@ -71,7 +73,7 @@ class Run:
     @cached_property
     def teacher(self) -> Pretrained:
         """Never a promoted model, so that traces outlive promotions."""
-        if not self.distill or not (settings := self.distill.teacher):
+        if not self.taught or not (settings := self.taught.other_model):
             return self.origin
         files = find_model(settings.path, settings.revision, "objective.teacher.path")
         teacher = Pretrained(files, self.recipe.model.processor | settings.processor)
@@ -116,23 +118,32 @@ class Run:
         return split_off(self.scan("data.train", data.train, self.origin, with_teacher=True), data.eval_share)
 
     def scan(self, key: str, sources: tuple[Source, ...], model: Pretrained, with_teacher: bool) -> Dataset:
-        distill, limit = self.distill if with_teacher else None, self.recipe.data.max_length
-        teacher = self.teacher.renderer if distill else None
+        taught, limit = self.taught if with_teacher else None, self.recipe.data.max_length
+        teacher = self.teacher.renderer if taught else None
 
         def inspect(sample: Sample) -> Size:
             sequence = model.renderer.render(sample.student_view(), limit)
-            hinted = teacher_sequence(teacher, distill, sample, sequence).slots if distill and teacher else ()
+            hinted = self.as_teacher_sees(sample, sequence).slots if taught else ()
             pictures = {slots.picture.digest: len(slots.positions) for slots in (*hinted, *sequence.slots)}
             return Size(len(sequence.ids), len(sequence.scored), pictures)
 
         limits = [(r.fingerprint, r.context_length) for r in (model.renderer, teacher) if r]
-        inspector = Inspector(digest(limits, limit, distill and (distill.intro, distill.transition)), inspect)
+        inspector = Inspector(
+            digest(limits, limit, taught and (self.distill is None, taught.intro, taught.transition)), inspect
+        )
         with self.team.leader_first():
             shelf = Shelf(self.store / "index/data", is_fresh=not self.team.leads)
+            # On-policy training needs no answers, but held-out rows do.
+            answers = key != "data.train" or bool(self.recipe.data.eval_share) or not isinstance(taught, OnPolicy)
             web = Web(self.recipe.data.web_hosts, self.store / "web")
-            data = Dataset.scan(key, sources, distill is not None, inspector, shelf, web)
+            data = Dataset.scan(key, sources, taught is not None, inspector, shelf, web, answers)
         self._require_agreement(f"rows in {key}", data.digest)
         return data
+
+    def as_teacher_sees(self, sample: Sample, students: Sequence) -> Sequence:
+        assert self.taught
+        view = sample if self.distill else sample.with_hints_before_reply()
+        return teacher_sequence(self.teacher.renderer, self.taught, view, students)
 
     def weights(self, model: Pretrained) -> str:
         if model not in self._weights:
@@ -174,7 +185,7 @@ class Run:
         """With the name and the hub's revisions that hold now."""
         settings = self.recipe.model_dump()
         settings["name"], settings["model"]["revision"] = self.folder.name, self.origin.files.revision
-        if self.distill and self.distill.teacher:
+        if self.taught and self.taught.other_model:
             settings["objective"]["teacher"]["revision"] = self.teacher.files.revision
         for key, number, source in self.recipe.data.sources:
             settings["data"][key][number]["revision"] = pinned_revision(source)

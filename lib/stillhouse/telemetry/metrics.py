@@ -33,6 +33,7 @@ GAUGES = {
     "checkpoint_wait_seconds": "The part of the last step spent waiting for a checkpoint.",
     "tokens_per_second": "In the last step, over all ranks.",
     "mfu_ratio": "Model FLOPs in the last step, over the devices' peak.",
+    "rollout": "Of the last on-policy step: its completions, and the time in each phase.",
     "peak_memory_bytes": "The largest of any rank.",
     "checkpoint_timestamp_seconds": "When the work was last safe in the store: at a commit, or the start of training.",
     "score": "A held-out metric, from validation or evaluation.",

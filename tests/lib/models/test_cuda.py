@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from stillhouse.models import attention, features, generation
+from stillhouse.models import attention, decoding, features
 from stillhouse.models import model as model_module
 from stillhouse.models.cache import FeatureCache
 from stillhouse.models.placement import Placement
@@ -37,10 +37,11 @@ def test_a_pack_and_a_decoding_step_run_on_fake_cuda_tensors(project, monkeypatc
                         store[name].requires_grad = tensor.requires_grad
         parts = real.renderer, real.network, real.dtype, FeatureCache(run.store, 0), Placement(torch.device("cuda"))
         model = model_module.Model(*parts, pack_tokens=999)
-        cache = generation.KeyValueCache(model, list(map(len, pack.sequences)))
+        cache = decoding.KeyValueCache(model, list(map(len, pack.sequences)))
         logits = model.logits(model.hidden(pack, cache.prefill(pack, 0)))
         embeddings = torch.empty(4, 1, 32, dtype=real.dtype, device="cuda")
-        following = model.decode({"inputs_embeds": embeddings, "position_ids": cache.lengths[:, None]}, cache.extend())
+        cache.advance()
+        following = model.decode({"inputs_embeds": embeddings, "position_ids": cache.newest[:, None]}, cache.extend())
     assert (logits.device.type, logits.shape) == ("cuda", (len(pack.targets), 384))
     assert following.shape == embeddings.shape
     assert [(bounds.device.type, bounds.dtype) for bounds in calls] == [("cuda", torch.int32)] * 2

@@ -32,6 +32,7 @@ _NEEDS: tuple[tuple[str, tuple[str, ...]], ...] = (
 )
 """The fields with which a format can read a row. Of two formats that can, the first does."""
 _PROMPTS = ("question", "prompt", "query", "instruction")
+_ANSWERS = ("answer", "completion", "response", "output")
 _FIELDS = (
     *("id", "system", "question", "answer", "messages", "conversations", "prompt", "completion"),
     *("history", "objects", "teacher_text", *PICTURE_FIELDS),
@@ -47,9 +48,10 @@ def parse_row(
     hints: bool,
     unread: set[str] | None = None,
     web: Web | None = None,
+    answers: bool = True,
 ) -> Sample:
     """Reads no picture, unless boxes need its size. Adds the columns that it has no use for to `unread`."""
-    cells = Cells(row, source.columns, Places(folder, web), hints)
+    cells = Cells(row, source.columns, Places(folder, web), hints, answers)
     if any(as_list(cells.get(field, [])) for field in ("audio", "audios")):
         raise RowError("The row has audio, and only text, images and video are supported.")
     if (cells.has("completion") or cells.has("messages")) and cells.unread().get("label") is False:
@@ -118,7 +120,7 @@ def check_fields(source: Source, key: str) -> None:
             )
 
 
-def check_columns(source: Source, key: str, file: StorePath, columns: Collection[str]) -> None:
+def check_columns(source: Source, key: str, file: StorePath, columns: Collection[str], answers: bool) -> None:
     """Refuse a file in which no row could be read, in one message that names the column."""
     present = {column.strip().lower() for column in columns}
     listing = f"Its columns are: {', '.join(sorted(columns))[:500]}."
@@ -130,6 +132,8 @@ def check_columns(source: Source, key: str, file: StorePath, columns: Collection
     present |= {field for field, column in source.columns.items() if column}
     needs = [need for need in _NEEDS if _given_format(source) in (None, need[0])]
     for field in _nearest(needs, present.__contains__, source)[1]:
+        if not answers and field in _ANSWERS:
+            continue
         prompt = f", or give a fixed {key}.prompt" if field in _PROMPTS else ""
         raise InputError(
             f"{file} has no column {field!r}. {listing} Name the right one with "

@@ -27,14 +27,16 @@ _PARSING = threading.Lock()
 
 
 class Cells:
-    def __init__(self, row: dict[str, Any], columns: dict[str, str | None], places: Places, hints: bool) -> None:
+    def __init__(
+        self, row: dict[str, Any], columns: dict[str, str | None], places: Places, hints: bool, answers: bool = True
+    ) -> None:
         self._row = row
         self._cells = {column.strip().lower(): value for column, value in row.items()} | row
         self._columns = columns
         self._taken = {column.strip().lower() for column in columns.values() if column}
         self._places = places
         self._read = {field.lower() for field, column in columns.items() if column is None}
-        self.wants_hints = hints
+        self.wants_hints, self.needs_answer = hints, answers
 
     def of(self, row: dict[str, Any]) -> "Cells":
         """Another row of the same file."""
@@ -68,6 +70,9 @@ class Cells:
         if value is None:
             raise RowError(f"The row has no {field}.")
         return as_text(value, field)
+
+    def answer(self, field: str = "answer") -> str:
+        return self.text(field, None if self.needs_answer else "")
 
     def images(self, *fields: str, privileged: bool = False) -> list[Image]:
         values = self._media(*fields)

@@ -60,6 +60,8 @@ def turns_of(messages: list[dict[str, Any]], cells: Cells, source: Source) -> li
         chat = _interleaved(_pieces(messages[0]["content"], markers, cells, source))
     else:
         chat = [_message(message, markers, cells, source) for message in messages]
+    if not cells.needs_answer and chat and chat[-1][0] == "user":
+        chat.append(("assistant", [Text("")]))
     roles = [role for role, _ in chat]
     if "user" not in roles or roles[-1] != "assistant" or roles.index("assistant") < roles.index("user"):
         raise RowError("A chat needs a user turn before the first assistant turn, and must end with the assistant.")
@@ -84,7 +86,7 @@ def turns_of(messages: list[dict[str, Any]], cells: Cells, source: Source) -> li
         for n, (role, pieces) in enumerate(chat)
     ]
     for number, turn in enumerate(turns, 1):
-        if turn.role == "assistant" and not turn.text.strip():
+        if turn.role == "assistant" and not turn.text.strip() and (cells.needs_answer or number < len(turns)):
             raise RowError(f"Message {number} is the assistant's and has no text.")
         if turn.role == "assistant" and turn.text.strip() in markers and any(media.values()):
             raise RowError(f"Message {number} answers with a picture, and only text can be trained on.")

@@ -16,7 +16,11 @@ def read(cells: Cells, source: Source) -> list[Turn]:
     asked = [message | {"loss": False} for message in _messages(cells, prompt, "user", source.prompt)]
     if prompt == "instruction" and (addition := cells.text("input", "")):
         asked[-1]["content"] = f"{cells.text(prompt, source.prompt)}\n{addition}"
-    messages = [*_history(cells), *asked, *_messages(cells, completion, "assistant")]
+    messages = [
+        *_history(cells),
+        *asked,
+        *_messages(cells, completion, "assistant", None if cells.needs_answer else ""),
+    ]
     return turns_of(with_tagged_pictures(messages), cells, source)
 
 

@@ -26,5 +26,5 @@ def read(cells: Cells, source: Source) -> list[Turn]:
     for example, shown in zip(chain, images, strict=True):
         hints = cells.hints() if example is cells else []
         turns.append(Turn("user", (*shown, Text(example.text("instruction")), *hints)))
-        turns.append(Turn("assistant", (Text(example.text("answer")),)))
+        turns.append(Turn("assistant", (Text(example.answer()),)))
     return turns

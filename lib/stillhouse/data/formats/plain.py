@@ -13,7 +13,7 @@ def read(cells: Cells, source: Source) -> list[Turn]:
         question = _without_markers(question, ("<image>", "<video>") if videos else ("<image>",), pictures + videos)
     return [
         Turn("user", (*cells.shown(source), Text(question), *cells.hints())),
-        Turn("assistant", (Text(cells.text("answer")),)),
+        Turn("assistant", (Text(cells.answer()),)),
     ]
 
 

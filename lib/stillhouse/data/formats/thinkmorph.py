@@ -13,7 +13,7 @@ _SUFFIXES = range(8)
 def read(cells: Cells, source: Source) -> list[Turn]:
     problem = cells.shown(source) + cells.images(*(f"problem_image_{i}" for i in _SUFFIXES))
     question = Text(cells.text("question", source.prompt))
-    answer = Text(f"<answer>{cells.text('answer')}</answer>")
+    answer = Text(cells.answer() and f"<answer>{cells.answer()}</answer>")
     # The published files spell it "resoning".
     thoughts = [cells.text(f"resoning_thought_{i}", cells.text(f"reasoning_thought_{i}", "")) for i in _SUFFIXES]
     visuals = [cells.images(f"reasoning_image_{i}", privileged=True) for i in _SUFFIXES]
@@ -26,7 +26,7 @@ def read(cells: Cells, source: Source) -> list[Turn]:
     else:
         reasoning += _thinking(cells.text("full_text_only_thought", " ".join(filter(None, thoughts))))
         hints[:0] = [image for images in visuals for image in images]
-    if not any(isinstance(part, Text) for part in reasoning):
+    if cells.needs_answer and not any(isinstance(part, Text) for part in reasoning):
         raise RowError("The row has no thought.")
     return [Turn("user", (*problem, question, *hints)), Turn("assistant", (*reasoning, answer))]
 

@@ -101,6 +101,10 @@ class Bagel(Family):
     def media_tokens(self) -> set[int]:
         return set(self.tokenizer.convert_tokens_to_ids([_SLOT, "<|vision_start|>", "<|vision_end|>"]))
 
+    def reopening(self, text: str) -> list[int]:
+        """ThinkMorph ends a turn where it would draw a picture. It goes on without one."""
+        return self.tokenizer.convert_tokens_to_ids(["<|im_start|>"]) if "<image_start>" in text else []
+
     def processor_keys(self) -> set[str]:
         return set(self.image_settings())
 

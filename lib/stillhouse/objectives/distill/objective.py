@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from stillhouse.data.sample import Sample
-from stillhouse.engine.objective import BySample, Step, Term
+from stillhouse.engine.objective import BySample, Objective, Step, Term
 from stillhouse.models.model import Model
 from stillhouse.models.pack import Pack
 from stillhouse.models.sequence import Sequence
@@ -21,7 +21,7 @@ from stillhouse.traces.archive import Archive
 from stillhouse.traces.shard import Trace
 
 
-class DistillObjective:
+class DistillObjective(Objective):
     def __init__(self, model: Model, settings: Distill, archive: Archive) -> None:
         self._model, self._settings, self._archive = model, settings, archive
 

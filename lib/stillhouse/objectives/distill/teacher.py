@@ -15,7 +15,7 @@ from stillhouse.errors import InputError, RowError
 from stillhouse.models.model import Model
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
-from stillhouse.recipe.schema import Distill
+from stillhouse.recipe.schema import Distill, Taught
 from stillhouse.traces.shard import Trace
 
 
@@ -46,7 +46,7 @@ def require_same_vocabulary(student: Renderer, teacher: Renderer) -> None:
         )
 
 
-def teacher_sequence(teacher: Renderer, settings: Distill, sample: Sample, student: Sequence) -> Sequence:
+def teacher_sequence(teacher: Renderer, settings: Taught, sample: Sample, student: Sequence) -> Sequence:
     """The sample with its hints, which must leave the student's targets as they are."""
     try:
         sequence = teacher.render(sample.teacher_view(settings.intro, settings.transition))

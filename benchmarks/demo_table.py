@@ -1,0 +1,43 @@
+"""The demo's task with each method, over seeds and at equal steps: python -m benchmarks.demo_table FOLDER.
+
+Runs continue where they stopped, so it can be repeated.
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+from benchmarks.measure import measure
+from stillhouse_jobs.demo import prepare_demo
+
+_ON_POLICY = ["objective.kind=on_policy", "objective.max_new_tokens=16"]
+METHODS = {
+    "sft": ["objective={kind: sft}"],
+    "distill": [],
+    "on_policy": _ON_POLICY,
+    "noise": [*_ON_POLICY, "objective.noise=true"],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    options = parser.parse_args()
+    recipe = prepare_demo(options.folder)
+    print("| Method | Base | Accuracy for each seed | Mean |\n|---|---|---|---|", flush=True)
+    for method in options.methods:
+        scores = []
+        for seed in range(options.seeds):
+            settings = [*METHODS[method], f"name={method}-{seed}", f"train.seed={seed}"]
+            measure("stillhouse_jobs", "run", recipe, *(part for each in settings for part in ("--set", each)))
+            metrics = json.loads((options.folder / f"store/runs/{method}-{seed}/report.json").read_text())["metrics"]
+            scores.append(metrics["trained"]["accuracy"])
+        each = ", ".join(f"{score:.1%}" for score in scores)
+        print(f"| {method} | {metrics['base']['accuracy']:.1%} | {each} | {statistics.mean(scores):.1%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

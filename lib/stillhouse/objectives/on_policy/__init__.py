@@ -1,0 +1,1 @@
+"""On-policy distillation: a teacher with hints scores what the student itself writes."""
