@@ -173,3 +173,16 @@ def test_the_metrics_and_the_report_show_the_completions(project):
     page = (project.run_folder() / "report.html").read_text()
     assert "What the student wrote" in page and "Completion length" in page and "<b>what" not in page
     assert project.report()["metrics"].keys() == {"base", "trained", "teacher"}
+
+
+@pytest.mark.parametrize("loss", ["jsd", "reverse_kl"])
+def test_the_student_learns_a_teachers_answers_from_questions_alone(project, loss):
+    project.write("train.jsonl", [{"question": f"what is {n}?", "answer": "blue"} for n in range(8)])
+    project("train", "objective.kind=sft", "name=teacher", "train={steps: 20, batch_size: 8, lr: 0.01}")
+    project.write("eval.jsonl", [{"question": f"what is {n}?", "answer": "blue"} for n in range(10, 15)])
+    project.write("train.jsonl", [{"question": f"what is {n}?"} for n in range(8)])
+    teacher = str(project.run_folder("teacher") / "model")
+    settings = objective(loss=loss, teacher=teacher, max_new_tokens=4, samples_per_prompt=8, clip=0)
+    project("run", settings, "train={steps: 40, batch_size: 8, lr: 0.02}")
+    metrics = project.report()["metrics"]
+    assert [metrics[role]["accuracy"] for role in ("base", "teacher", "trained")] == [0, 1, 1]
