@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo images push k8s test test-cluster test-release test-node chaos lint bench bench-scale gpu-check
+.PHONY: install demo images push k8s test test-ranks test-cluster test-release test-node chaos lint bench bench-scale gpu-check
 
 install: .venv/.installed
 
@@ -33,15 +33,18 @@ k8s: install
 	done
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not cluster and not release and not chaos and not node' $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not cluster and not release and not chaos and not node and not ranks' $(ARGS)
+
+test-ranks: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'ranks and not cluster' $(ARGS)
 
 # Needs minio, etcd, kube-apiserver, kubectl, Prometheus, its Pushgateway and actionlint on PATH.
 test-cluster: install
-	$(BIN)/pytest -q -m cluster $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m cluster $(ARGS)
 
 # Needs chromium on PATH, and downloads five small models.
 test-release: install
-	$(BIN)/pytest -q -m release $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m release $(ARGS)
 
 # Needs root, 40 GB of disk and the programs that docs/architecture.md lists.
 test-node: install

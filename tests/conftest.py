@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from dataclasses import replace
@@ -17,6 +18,14 @@ from tests.support.project import Project
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 quieten_libraries()
+gc.freeze()  # Each model that is loaded collects garbage first, which would search all the imports.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "ranks":
+            item.add_marker("ranks")
 
 
 @pytest.fixture(autouse=True)

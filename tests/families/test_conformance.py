@@ -111,6 +111,7 @@ def test_the_export_reloads_and_predict_answers_with_it(case):
     assert project.answer.strip() == printable(project.lines("predictions.jsonl")[0]["trained"]["output"]).expandtabs()
 
 
+@pytest.mark.ranks
 def test_sharding_with_ranks_that_have_no_picture_or_no_row_changes_nothing(case):
     project, settings = case.project, [*case.settings, "model.freeze=[]"]
     settings += ["train={steps: 2, batch_size: 3, lr: 0.003, eps: 1.0e-4, micro_batch_tokens: 60, validation_steps: 2}"]

@@ -18,7 +18,8 @@ _CONTEXT.set_forkserver_preload(
     [
         *("stillhouse_jobs.cli", "stillhouse_jobs.pipeline", "stillhouse.engine.sharding", "stillhouse.ranks.member"),
         *("transformers.models.idefics3.modeling_idefics3", "transformers.models.llama.modeling_llama"),
-        *("stillhouse.store.s3", "tests.support.ranks"),
+        *(f"transformers.models.idefics3.{kind}_idefics3" for kind in ("processing", "image_processing")),
+        *("stillhouse.store.s3", "tests.support.ranks", "pandas"),  # pyarrow imports pandas if it is there.
     ]
 )
 

@@ -52,7 +52,7 @@ class Record:
 
     def changes(self, recipe: Recipe) -> Iterator[str]:
         before, now = _decisive(self.recipe), _decisive(recipe)
-        for key in before | now:
+        for key in dict.fromkeys(["objective.kind", *before, *now]):
             if before.get(key) != now.get(key) and (key, now.get(key)) != ("model.dtype", "auto"):
                 yield f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
 

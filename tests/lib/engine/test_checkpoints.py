@@ -76,6 +76,7 @@ def test_without_room_for_a_copy_training_waits_instead(project, monkeypatch):
 
 
 @pytest.mark.parametrize(("count", "nodes", "kind"), [(3, 1, "replicated"), (3, 1, "sharded"), (4, 2, "hybrid")])
+@pytest.mark.ranks
 def test_ranks_store_each_value_once_and_a_damaged_file_of_any_falls_back(project, count, nodes, kind):
     settings = [SFT, f"train.parallelism={kind}", "train.checkpoint_epochs=1"]
     project.ranks(count, "train", *settings, nodes=nodes)

@@ -15,6 +15,7 @@ from tests.support.training import load, samples_of
 SFT = "objective.kind=sft"
 
 
+@pytest.mark.ranks
 def test_figures_cover_all_ranks_even_when_each_has_another_source(project):
     project.write("a.jsonl", as_json(MIXED[:1]))
     project.write("b.jsonl", as_json(MIXED[1:3]))
@@ -41,6 +42,7 @@ def test_figures_cover_all_ranks_even_when_each_has_another_source(project):
 
 
 @pytest.mark.parametrize(("count", "kind"), [(1, "auto"), (2, "replicated"), (3, "sharded")])
+@pytest.mark.ranks
 def test_validation_answers_as_evaluate_does_and_leaves_training_as_it_was(project, count, kind):
     project.write("other.jsonl", plain_rows(3, first=200))
     settings = [SFT, f"train.parallelism={kind}", "model.freeze=[]", "model.lora.dropout=0.2"]
@@ -59,6 +61,7 @@ def test_validation_answers_as_evaluate_does_and_leaves_training_as_it_was(proje
     assert lines[-1]["validation"]["rows"] == 2
 
 
+@pytest.mark.ranks
 def test_a_validation_that_a_stop_cuts_short_is_made_up_for(project):
     settings = [SFT, "train.parallelism=sharded", "train.validation_steps=4"]
     stop = Hook("stillhouse.evaluation.examine._score", partial(send, signal.SIGTERM), call=1, rank=1)

@@ -59,6 +59,7 @@ def test_learning_rates_by_group_and_a_rule_for_decay(project, optimizer):
     torch.testing.assert_close(project.weights(), expected, rtol=0, atol=2e-5)
 
 
+@pytest.mark.ranks
 def test_muon_takes_the_hidden_matrices_and_adamw_the_rest_however_it_is_spread(project):
     project.write("train.jsonl", as_json(MIXED))
     muon = ["train.optimizer=muon", "train.muon_lr=0.005"]
@@ -89,6 +90,7 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest_however_it_is_spread(
     ],
     ids=["host", "muon", "sharded muon", "sharded float16", "three replicas"],
 )
+@pytest.mark.ranks
 def test_each_resumes_exactly(project, count, settings):
     stop = Hook(STEP, partial(send, signal.SIGTERM), call=4, rank=0)
     project.ranks(count, "train", *WHOLE, *settings, hooks=[stop], expect=143)

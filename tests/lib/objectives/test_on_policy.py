@@ -121,6 +121,7 @@ def test_the_ema_copies_only_what_trains_follows_it_and_is_checkpointed(project)
 
 @pytest.mark.parametrize("method", ["writing.Writer.write", "model.Model.hidden"])
 @pytest.mark.parametrize(("count", "kind", "teacher"), [(1, "auto", "fixed"), (2, "sharded", "ema")])
+@pytest.mark.ranks
 def test_a_stop_while_sampling_or_scoring_changes_nothing(project, method, count, kind, teacher):
     settings = [objective(teacher=teacher, ema_decay=0.5), f"train.parallelism={kind}", "model.lora.dropout=0.1"]
     stop = Hook(
