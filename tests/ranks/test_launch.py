@@ -59,9 +59,13 @@ def test_a_node_says_whom_it_waits_for_and_a_signal_ends_the_wait(project, node,
     port = free_port()
     variables = {"PET_NNODES": 2, "PET_NODE_RANK": node, "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": port}
     launcher = launch(project.arguments("train", SFT), **variables)
-    assert launcher.stdout.readline() == f"Waiting for node {1 - node} at 127.0.0.1:{port}.\n"
+    assert (waiting := launcher.stdout.readline()) == f"Waiting for node {1 - node} at 127.0.0.1:{port}.\n"
     launcher.send_signal(number)
-    assert launcher.communicate(timeout=20)[0] == f"Error: Stopped by {number.name}. Run again to continue.\n"
+    # The signal may land before rich has emptied its buffer, which it then prints again.
+    assert (
+        launcher.communicate(timeout=20)[0].removeprefix(waiting)
+        == f"Error: Stopped by {number.name}. Run again to continue.\n"
+    )
     assert launcher.returncode == 128 + number
 
 
