@@ -190,6 +190,7 @@ def predict(
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", module="PIL")  # Unusable pictures are reported by row.
+    warnings.filterwarnings("ignore", "Passing `min_pixels`")  # Qwen's processor says so of its own settings.
     try:
         with signals.handled():
             app()

@@ -192,6 +192,7 @@ class Dataset:
             for _, samples in self.segments[segment].read():
                 for sample in samples:
                     spool.append(sample)
+            pa.default_memory_pool().release_unused()  # It would keep the pages' memory, which nothing else can use.
             return spool
 
         return lambda segment, row: spooled(segment)[row]

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from stillhouse.background import WORKERS
 from stillhouse.errors import StillhouseError
 from stillhouse.recipe.schema import Precision
 
@@ -38,9 +39,11 @@ def tune_process() -> None:
     setter.join()
     if platform.libc_ver()[0] == "glibc":
         # By default, freed tensors go back to the system, and the next step pays a fault for every page.
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold, most_arenas = -1, -3, -8
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        # Each arena then keeps its own peak, and by default there are eight for each core.
+        ctypes.CDLL(None).mallopt(most_arenas, max(2, WORKERS))
 
 
 def native_precision(device: torch.device) -> Precision:

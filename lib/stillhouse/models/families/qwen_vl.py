@@ -4,7 +4,6 @@ A tile here is the square of patches that becomes one embedding. Qwen3-VL also t
 depths, and adds those features to the decoder's first layers. They travel side by side on the last axis.
 """
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -30,12 +29,6 @@ class QwenVL(Family):
         "projector": tuple(f"model.visual.{name}" for name in _MERGERS),
         "vision": ("model.visual",),
     }
-
-    def open_processor(self, folder: Path, settings: dict[str, Any]) -> Any:
-        """`size` has taken over the limits. Left beside it, they would cause a warning at each call."""
-        processor = super().open_processor(folder, settings)
-        processor.image_processor.min_pixels = processor.image_processor.max_pixels = None
-        return processor
 
     def processor_keys(self) -> set[str]:
         return super().processor_keys() - {"do_resize"}
