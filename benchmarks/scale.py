@@ -104,12 +104,13 @@ class Bench:
         for suffix in ("jsonl", "parquet"):
             small, large = (peak(f"{suffix}{n}", self.text_rows(n, suffix), steps=500) for n in (10_000, 1_000_000))
             print(f"Memory for 10,000 and 1,000,000 rows of {suffix}: {_growth(small, large)}")
-        sizes = []
-        for copies in (1, 10):
-            # Bytes after a picture's end make it a new one for the cache.
-            rows = [r | {"image": r["image"]["bytes"] + bytes(copy)} for copy in range(copies) for r in self.rows]
-            sizes.append(peak(f"pictures{copies}", workloads.write(rows, self.folder / f"pictures{copies}.parquet")))
-        print(f"Memory for an epoch of {len(self.rows):,} and {10 * len(self.rows):,} pictures: {_growth(*sizes)}")
+        # Bytes after a picture's end make it a new one for the cache.
+        rows = [r | {"image": r["image"]["bytes"] + bytes(copy)} for copy in range(10) for r in self.rows]
+        counts = len(self.rows), len(rows)
+        for group in (100, len(rows)):
+            files = {n: workloads.write(rows[:n], self.folder / f"pictures{n}-{group}.parquet", group) for n in counts}
+            growth = _growth(*(peak(file.stem, file) for file in files.values()))
+            print(f"Memory for an epoch of {counts[0]:,} and {counts[1]:,} pictures, {group:,} to a group: {growth}")
 
     def rereading(self) -> None:
         file = self.text_rows(50_000, "jsonl")

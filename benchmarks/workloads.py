@@ -44,6 +44,6 @@ def in_training_order(rows: Rows) -> Rows:
     return [rows[row] for _, row in Plan([len(rows)], len(rows), seed=0).picks(1)]
 
 
-def write(rows: Rows, file: Path) -> Path:
-    pq.write_table(pa.Table.from_pylist(rows), file)
+def write(rows: Rows, file: Path, group: int | None = None) -> Path:
+    pq.write_table(pa.Table.from_pylist(rows), file, row_group_size=group)
     return file

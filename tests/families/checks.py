@@ -14,9 +14,9 @@ from tests.support.training import samples_of
 class Case:
     """One family's model, with rows of no, one and several pictures."""
 
-    def __init__(self, family, folder, project, processor=None):
+    def __init__(self, family, folder, project, processor=None, rows=MIXED):
         self.family, self.folder, self.project = family, folder, project
-        self.rows = [{key: row[key] for key in ("messages", "images") if key in row} for row in MIXED]
+        self.rows = [{key: row[key] for key in ("messages", "images") if key in row} for row in rows]
         if family in TEXT_ONLY:
             self.rows = [{"messages": list(map(_without_pictures, row["messages"]))} for row in self.rows]
         self._processor = processor or {}

@@ -38,6 +38,14 @@ def test_every_operation_outlasts_a_run_of_faults(proxy, bucket, tmp_path, fault
     assert proxy.faults[fault] >= 5
 
 
+def test_a_process_whose_first_reply_is_cut_tries_again(proxy, bucket):
+    (locate(bucket) / "first").write(b"content")
+    s3_client.connect.cache_clear()
+    faults = iter(["cut reply"])
+    proxy.on_request = lambda *_: next(faults, None)
+    assert (locate(bucket) / "first").read() == b"content"
+
+
 def test_large_objects_go_in_parallel_parts_and_long_listings_stay_whole(proxy, bucket, tmp_path):
     root, data, at_once = locate(bucket), random.Random(0).randbytes(60 << 20), []
     (tmp_path / "up").write_bytes(data)

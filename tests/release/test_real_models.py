@@ -55,7 +55,7 @@ def test_the_500m_model_teaches_the_256m_one(project):
 )
 @torch.no_grad()
 def test_other_published_models_match_transformers(project, family, name, processor):
-    case = Case(family, name, project, processor)
+    case = Case(family, name, project, processor, ROWS)
     assert "tensors match the model" in project("check", *case.settings)
     assert_same_logits(case, tolerance=1e-3)
     assert_same_answers(case)

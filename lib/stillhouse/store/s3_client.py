@@ -49,6 +49,13 @@ class Connection:
     has_answered: bool = False
     """Until it has, a wrong address is likelier than an outage, and nobody wants to wait for that."""
 
+    def note(self, response_dict: dict[str, Any] | None, **_: Any) -> None:
+        """Of each try, boto3's own included. A reply counts from its headers on, since its body may be cut."""
+        if not response_dict or response_dict["status_code"] >= 500 or response_dict["status_code"] == 429:
+            metrics.add("store_errors")
+        else:
+            self.has_answered = True
+
 
 @cache
 def connect() -> Connection:
@@ -67,14 +74,9 @@ def connect() -> Connection:
             client = boto3.Session().client("s3", config=config)
         except ValueError as error:
             raise InputError("AWS_ENDPOINT_URL must be an address such as https://host:9000.") from error
-    client.meta.events.register("response-received.s3", _count_failure)
-    return Connection(client, int(patience))
-
-
-def _count_failure(response_dict: dict[str, Any] | None, **_: Any) -> None:
-    """Also those that boto3 repeats by itself."""
-    if not response_dict or response_dict["status_code"] >= 500 or response_dict["status_code"] == 429:
-        metrics.add("store_errors")
+    connection = Connection(client, int(patience))
+    client.meta.events.register("response-received.s3", connection.note)
+    return connection
 
 
 def request(about: object, action: Callable[[Any], T]) -> T:
@@ -84,10 +86,7 @@ def request(about: object, action: Callable[[Any], T]) -> T:
         try:
             with _explained(about):
                 connection = connect()
-                result = action(connection.client)
-        except MissingError:
-            connection.has_answered = True
-            raise
+                return action(connection.client)
         except OutageError as error:
             deadline = deadline or time.monotonic() + connection.patience
             if time.monotonic() >= deadline or not connection.has_answered:
@@ -96,10 +95,7 @@ def request(about: object, action: Callable[[Any], T]) -> T:
             if failures == 1:
                 warn(f"{error} Trying for up to {connection.patience:g} seconds.", on_any_rank=True)
             time.sleep(random.uniform(0, min(5, 0.2 * (1 + failures))))
-        else:
-            connection.has_answered = True
-            break
-    return result
+    raise AssertionError
 
 
 @contextmanager
