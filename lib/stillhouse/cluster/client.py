@@ -16,6 +16,8 @@ from stillhouse.errors import InputError, InterruptionError, MissingError, gist
 from stillhouse.telemetry import warn
 
 _PATIENCE_SECONDS = 300
+_STARTING_SECONDS = 30
+"""An API server that has just come back refuses everyone until it has read the accounts and their roles."""
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -42,6 +44,7 @@ class Kubernetes:
             self.namespace = namespace or _OWN_NAMESPACE.read_text()
         self.namespace, settings.retries = self.namespace or "default", 0
         self._client, self._has_answered = client.ApiClient(settings), False
+        self._starting_until = 0.0
 
     def create(self, body: Object, dry_run: bool = False) -> Object:
         """Strictly: by default the server drops a misspelt field without a word."""
@@ -92,7 +95,10 @@ class Kubernetes:
         deadline, warned = time.monotonic() + patience, False
         while True:
             status, text = self._once(method, path, body, query)
-            if 0 < status < 500 and status != 429:
+            if not status:
+                self._starting_until = time.monotonic() + _STARTING_SECONDS
+            is_starting = status in (401, 403) and time.monotonic() < min(self._starting_until, deadline)
+            if 0 < status < 500 and status != 429 and not is_starting:
                 break
             if time.monotonic() >= deadline:
                 raise InterruptionError(f"The Kubernetes API is not answering ({text[:300]}). Run again to reattach.")
