@@ -13,6 +13,8 @@ from stillhouse.data.tables.base import BLOCK_ROWS, BUFFER_BYTES, Extent, Row, r
 from stillhouse.errors import InputError, gist
 from stillhouse.store import StorePath
 
+_LARGE_BATCH_BYTES = 1 << 18
+
 
 class Parquet:
     def __init__(self, path: StorePath) -> None:
@@ -37,7 +39,7 @@ class Parquet:
             # Small batches: a row group of pictures may not fit in memory, or in one Arrow array.
             batches = file.iter_batches(16, row_groups=range(extent.start, extent.stop), use_threads=False)
             labels = _class_labels(file.schema_arrow)
-            rows = (row for batch in batches for row in _as_written(batch, labels).to_pylist())
+            rows = (row for batch in map(_after_release, batches) for row in _as_written(batch, labels).to_pylist())
             yield from enumerate((row | _whole_numbers(row, self._gappy) for row in rows), extent.first_row)
 
     @cached_property
@@ -60,6 +62,13 @@ class Parquet:
             raise InputError(
                 f"{self._path} is not readable Parquet ({gist(error)}). Write or copy it again."
             ) from error
+
+
+def _after_release(batch: Any) -> Any:
+    """Arrow would keep the memory of each page of pictures that it has outgrown, which nothing else can use."""
+    if batch.nbytes > _LARGE_BATCH_BYTES:
+        pa.default_memory_pool().release_unused()
+    return batch
 
 
 def _whole_numbers(row: dict[str, Any], columns: set[str]) -> dict[str, int]:
