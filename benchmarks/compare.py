@@ -46,8 +46,8 @@ def timed(work: str, peer: Cost, ours: Cost, target: float | None, agreement: st
 
 
 class Bench:
-    def __init__(self, scratch: Path, data: Path, model: str, count: int) -> None:
-        self.scratch, self.model = scratch, model
+    def __init__(self, scratch: Path, data: Path, pairs: Path, model: str, count: int) -> None:
+        self.scratch, self.model, self.pairs = scratch, model, pairs
         # Without instructions for it, one step in bfloat16 takes minutes.
         self.dtype = os.environ["BENCH_DTYPE"] = native_precision(pick_device())
         charts = workloads.charts(data)
@@ -79,7 +79,7 @@ class Bench:
     def fine_tune(
         self, rows: workloads.Rows, length: str, encoder: bool = False, cache: Path | None = None
     ) -> tuple[Cost, Cost, str]:
-        """`length` is epochs=N or steps=N. Stops the benchmark unless both sides did the same work."""
+        """`length` is epochs=N or steps=N."""
         output, store = self.folder(), self.folder()
         ordered = self.file(workloads.in_training_order(rows))
         peer = measure(
@@ -87,7 +87,10 @@ class Bench:
         )
         freeze = ["model.freeze=[projector]"] * encoder
         ours = self.ours("train", self.file(rows), f"train.{length}", *freeze, store=store, cache=cache)
+        return peer, ours, self.agreement(output, store)
 
+    def agreement(self, output: Path, store: Path) -> str:
+        """Stops the benchmark unless both sides did the same work."""
         theirs = json.loads((output / "result.json").read_text())
         losses = [line["loss"] for line in _lines(store / "runs/bench/metrics.jsonl")]
         adapter = load_file(store / "runs/bench/adapter/adapter_model.safetensors")
@@ -98,7 +101,7 @@ class Bench:
         )
         if not same_size or not math.isclose(losses[0], theirs["losses"][0], rel_tol=0.03):
             sys.exit(f"The two sides do not do the same work: {agreement}; same steps and parameters: {same_size}.")
-        return peer, ours, f"{agreement}, mean {np.mean(theirs['losses']):.3f} and {np.mean(losses):.3f}"
+        return f"{agreement}, mean {np.mean(theirs['losses']):.3f} and {np.mean(losses):.3f}"
 
 
 def one_epoch(bench: Bench) -> Iterator[Line]:
@@ -179,9 +182,29 @@ def on_policy_long(bench: Bench) -> Iterator[Line]:
     yield _on_policy(bench, bench.rows[: len(bench.rows) // 4], 256, None)
 
 
+def _contrastive(bench: Bench, epochs: int, target: float) -> Line:
+    rows, output, store = pq.read_table(bench.pairs).to_pylist()[: len(bench.rows)], bench.folder(), bench.folder()
+    ordered = bench.file(workloads.in_training_order(rows))
+    peer = measure("benchmarks.peers.contrastive", bench.model, ordered, output, f"--epochs={epochs}")
+    source = f"data.train={{path: {bench.file(rows)}, columns: {{query: caption, target: image}}}}"
+    ours = bench.ours("train", ordered, source, "objective.kind=contrastive", f"train.epochs={epochs}", store=store)
+    return timed(f"Contrastive, {epochs} epoch{'s' * (epochs > 1)}", peer, ours, target, bench.agreement(output, store))
+
+
+def contrastive(bench: Bench) -> Iterator[Line]:
+    yield _contrastive(bench, 1, 2)
+
+
+def contrastive_three_epochs(bench: Bench) -> Iterator[Line]:
+    yield _contrastive(bench, 3, 4)
+
+
 CASES: dict[str, Callable[[Bench], Iterator[Line]]] = {
     case.__name__: case
-    for case in (one_epoch, three_epochs, no_repeats, encoder, collect, evaluate, on_policy, on_policy_long)
+    for case in (
+        *(one_epoch, three_epochs, no_repeats, encoder, collect, evaluate),
+        *(on_policy, on_policy_long, contrastive, contrastive_three_epochs),
+    )
 }
 
 
@@ -194,13 +217,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--data", type=Path, default=shared / "data/chartqa/train.parquet")
+    parser.add_argument("--pairs", type=Path, default=shared / "data/twemoji/train.parquet")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rows", type=int, default=96)
     options = parser.parse_args()
     if not options.data.is_file():
         sys.exit(f"{options.data} does not exist. Pass --data with a Parquet file of id, image, question and answer.")
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(scratch), options.data, options.model, options.rows)
+        bench = Bench(Path(scratch), options.data, options.pairs, options.model, options.rows)
         pictures = len({row["image"]["bytes"] for row in bench.rows})
         print(
             f"{options.model} in {bench.dtype}, {len(bench.rows)} rows on {pictures} pictures, {os.cpu_count()} cores.",

@@ -67,7 +67,7 @@ def open_run(scratch: Path, model: Path, **sections: Any) -> Run:
 
 def trainable(run: Run) -> Model:
     choose = partial(choose_spread, run.team, run.recipe.train)
-    return run.student.load_trainable(run.precision, run.cache, run.recipe.model, run.recipe.train, choose)
+    return run.student.load_trainable(run.precision, run.cache, run.recipe, choose)
 
 
 def mean_loss(step: Step, backward: Callable[[torch.Tensor], None]) -> float:

@@ -5,8 +5,10 @@ from itertools import groupby
 
 from rich.text import Text
 
+from stillhouse.data.sample import Sample
+from stillhouse.models.embedding import render_item
 from stillhouse.models.rendering import Renderer
-from stillhouse.models.sequence import Sequence
+from stillhouse.models.sequence import Indices
 from stillhouse.runs.run import Run
 from stillhouse.telemetry import printable
 from stillhouse_jobs.data_report import report_data
@@ -30,19 +32,30 @@ def check(run: Run) -> None:
     run.require_something_to_learn()
     report_estimates(run, statistics)
 
-    sample = next(run.train_data.read())[1][0]
-    sequence = run.origin.renderer.render(sample.student_view())
-    say(f"\n{sample.origin}. Supervised tokens are between ⟦ and ⟧.")
-    _show("The student sees", run.origin.renderer, sequence)
-    if run.taught and sample.has_hints:
-        _show("The teacher sees", run.teacher.renderer, run.as_teacher_sees(sample, sequence))
+    sample, renderer = next(run.train_data.samples()), run.origin.renderer
+    if run.contrastive:
+        say(f"\n{sample.origin}. Pooled tokens are between ⟦ and ⟧.")
+        for item in sample.turns[:3]:
+            sequence = render_item(renderer, run.contrastive, item)
+            _show(f"The {item.role} is", renderer, sequence.ids[:-1], sequence.scored)
+    else:
+        _show_conversation(run, sample)
     say("Ready to run.")
 
 
-def _show(title: str, renderer: Renderer, sequence: Sequence) -> None:
-    targets, image = set(sequence.scored + 1), renderer.family.image_token
+def _show_conversation(run: Run, sample: Sample) -> None:
+    sequence = run.origin.renderer.render(sample.student_view())
+    say(f"\n{sample.origin}. Supervised tokens are between ⟦ and ⟧.")
+    _show("The student sees", run.origin.renderer, sequence.ids, sequence.scored + 1)
+    if run.taught and sample.has_hints:
+        hinted = run.as_teacher_sees(sample, sequence)
+        _show("The teacher sees", run.teacher.renderer, hinted.ids, hinted.scored + 1)
+
+
+def _show(title: str, renderer: Renderer, tokens: Indices, marked: Indices) -> None:
+    targets, image = set(marked), renderer.family.image_token
     text = Text()
-    runs = groupby(enumerate(sequence.ids), lambda item: (item[0] in targets, item[1] == image))
+    runs = groupby(enumerate(tokens), lambda item: (item[0] in targets, item[1] == image))
     for (supervised, is_image), items in runs:
         ids = [token for _, token in items]
         words = printable(renderer.decode(ids[:1] if is_image else ids, special_tokens=True))
@@ -50,5 +63,5 @@ def _show(title: str, renderer: Renderer, sequence: Sequence) -> None:
             text.append(f"{words}*{len(ids)}", style="dim")
         else:
             text.append(f"⟦{words}⟧" if supervised else words, style="bold green" if supervised else None)
-    say(f"\n{title} {len(sequence.ids):,} tokens:")
+    say(f"\n{title} {len(tokens):,} tokens:")
     console.print(text, soft_wrap=True)

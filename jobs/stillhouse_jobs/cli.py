@@ -11,7 +11,7 @@ import typer
 from stillhouse.cluster import Api
 from stillhouse.errors import InputError, StillhouseError
 from stillhouse.ranks import signals
-from stillhouse.recipe import load_recipe
+from stillhouse.recipe import Recipe, load_recipe
 from stillhouse.recipe.cluster import Job
 from stillhouse.telemetry import log, logs_json, show_error
 from stillhouse_jobs.startup import load_libraries, open_run, start
@@ -28,6 +28,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, such as train.lr=1e-4. Repeatable."),
 ]
+ModelName = Annotated[str, typer.Argument(help="A recipe, STORE/models/NAME, STORE/runs/NAME or any model.")]
 ApiOption = Annotated[Api, typer.Option(help="Kubeflow's PyTorchJob or TrainJob, or an Indexed Job.")]
 Processes = Annotated[
     str | None,
@@ -72,7 +73,7 @@ def diagnose(
 
 @app.command()
 def collect(recipe: RecipePath, overrides: Overrides = None, nproc: Processes = None) -> None:
-    """Store the teacher's traces of the training rows."""
+    """Store the teacher's traces of the training rows, or mine their hard negatives."""
     start("collect", load_recipe(recipe, overrides or ()), nproc)
 
 
@@ -172,7 +173,7 @@ def rollback(
 
 @app.command()
 def predict(
-    model: Annotated[str, typer.Argument(help="A recipe, STORE/models/NAME, STORE/runs/NAME or any model.")],
+    model: ModelName,
     question: Annotated[str, typer.Option("--question", "-q", show_default=False)],
     image: Annotated[list[str] | None, typer.Option("--image", "-i", help="A path or s3://. Repeatable.")] = None,
     system: str | None = None,
@@ -180,11 +181,36 @@ def predict(
     overrides: Overrides = None,
 ) -> None:
     """Answer a question with the promoted model, or a run's."""
-    named = load_recipe(Path(model), overrides or ()) if model.endswith((".yaml", ".yml")) else model
-    load_libraries()
+    named = _named(model, overrides)
     from stillhouse_jobs.predict import predict
 
     predict(named, question, image or [], system, max_new_tokens)
+
+
+@app.command()
+def embed(
+    model: ModelName,
+    data: Annotated[str, typer.Argument(help="A file, a folder or a glob; local or s3://.", show_default=False)],
+    output: Annotated[str, typer.Argument(help="The Parquet file to write; local or s3://.", show_default=False)],
+    column: Annotated[
+        list[str] | None,
+        typer.Option("--column", "-c", metavar="FIELD=COLUMN", help="Such as query=caption. Repeatable."),
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write each row's query and target as vectors, with a model that was trained for retrieval."""
+    if not all("=" in each for each in column or ()):
+        raise InputError("--column takes our field and the file's column, such as query=caption or target=image.")
+    named = _named(model, overrides)
+    from stillhouse_jobs.embed import embed
+
+    embed(named, data, output, dict(each.split("=", 1) for each in column or ()))
+
+
+def _named(model: str, overrides: list[str] | None) -> Recipe | str:
+    named = load_recipe(Path(model), overrides or ()) if model.endswith((".yaml", ".yml")) else model
+    load_libraries()
+    return named
 
 
 def main() -> None:

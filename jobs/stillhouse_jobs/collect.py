@@ -16,12 +16,21 @@ from stillhouse.runs.skipped import is_over_budget
 from stillhouse.telemetry import log, progress, warn
 from stillhouse.traces.archive import Archive
 from stillhouse.traces.shard import Trace
+from stillhouse_jobs.mine import mine_negatives
 
 
 def collect(run: Run) -> None:
-    if not run.distill:
+    if run.distill:
+        _collect_traces(run)
+    elif run.contrastive and run.contrastive.mine:
+        mine_negatives(run, run.contrastive)
+    elif run.contrastive:
+        log("Nothing to collect: objective.mine asks for no hard negatives.")
+    else:
         log(f"Nothing to collect: objective.kind {run.recipe.objective.kind} uses no traces.")
-        return
+
+
+def _collect_traces(run: Run) -> None:
     data, archive, team = run.usable(run.train_data), run.archive, run.team
     if run.teacher is run.origin and not any(block.hinted for block in data.blocks):
         warn("No row has teacher_images or teacher_text, so the teacher is only the student before training.")
@@ -71,7 +80,7 @@ def _collect_share(run: Run, mine: set[str], done: int, known: dict[str, list[Fa
 def _load_teacher(run: Run) -> Collector:
     assert run.distill
     with out_of_memory_advice("The teacher needs a larger device."):
-        return Collector(run.teacher.load(run.precision, run.cache, run.recipe.train.micro_batch_tokens), run.distill)
+        return Collector(run.load(run.teacher), run.distill)
 
 
 def _collect_block(

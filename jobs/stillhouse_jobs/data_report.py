@@ -45,10 +45,12 @@ def _describe(statistics: Statistics, with_hints: bool) -> None:
     supervised = sum(figures.supervised for figures in sources.values())
     for source, figures in sources.items():
         hints = f", {figures.hinted:,} with hints for the teacher" if with_hints else ""
-        share = f" ({figures.supervised / supervised:.0%} of all, before any mixing)" if len(sources) > 1 else ""
         say(f"{key}, {source}: {figures.rows:,} usable rows, {figures.pictured:,} with pictures{hints}.")
-        say(f"  {figures.tokens:,} tokens, of which {figures.supervised:,} are supervised{share}.")
-    say(f"{key} has {statistics.distinct_pictures:,} distinct pictures. Rows by their length in tokens:")
+        if supervised:  # Retrieval has none.
+            share = f" ({figures.supervised / supervised:.0%} of all, before any mixing)" if len(sources) > 1 else ""
+            say(f"  {figures.tokens:,} tokens, of which {figures.supervised:,} are supervised{share}.")
+    length = "their length" if supervised else "the length of their longest query or target"
+    say(f"{key} has {statistics.distinct_pictures:,} distinct pictures. Rows by {length} in tokens:")
     histogram = statistics.histogram()
     most = max(count for _, _, count in histogram)
     for shortest, longest, count in histogram:

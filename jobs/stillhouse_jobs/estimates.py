@@ -33,7 +33,7 @@ def _report_memory(run: Run, statistics: Statistics) -> None:
     recipe, family = run.recipe, run.origin.family
     dtype = getattr(torch, precision := recipe.model.dtype.replace("auto", "bfloat16"))
     network = run.origin.outline()
-    run.origin.prepare(network, recipe.model, recipe.train)
+    run.origin.prepare(network, recipe)
     if size := cached_values(family, network, statistics.picture_tokens) * dtype.itemsize:
         budget = recipe.cache.gigabytes
         excess = f", of which cache.gigabytes admits {budget:g} GB" if size > budget * 1e9 else ""

@@ -3,13 +3,10 @@
 from functools import partial
 
 from stillhouse.evaluation import gate
-from stillhouse.evaluation.examine import examine
 from stillhouse.evaluation.metrics import export_scores
 from stillhouse.evaluation.report import build_report
-from stillhouse.models.hardware import out_of_memory_advice
 from stillhouse.runs.examination import Examination
 from stillhouse.runs.run import Run
-from stillhouse.runs.sharing import own_blocks, pending_blocks
 from stillhouse.store import read_document, write_document
 from stillhouse.telemetry import log, metrics
 from stillhouse_jobs.status import show_report, standing
@@ -35,12 +32,7 @@ def evaluate(run: Run, given: str | None = None) -> None:
 
 def _score_and_conclude(run: Run, examination: Examination) -> bool:
     examination.add_rival()
-    students, data = dict(examination.candidates), examination.data
-    done = set.intersection(*(candidate.results.done for candidate in students.values()))
-    blocks = own_blocks(run.team, data, pending_blocks(run.team, data, lambda _: done))
-    with out_of_memory_advice("Lower evaluate.batch_size or train.micro_batch_tokens."):
-        examine(students.pop("teacher", None), list(students.values()), data, blocks, run.recipe.evaluate)
-    run.team.meet()
+    examination.scoring.score()
     return run.team.decide(partial(_conclude, run, examination))
 
 
@@ -49,9 +41,9 @@ def _conclude(run: Run, examination: Examination) -> bool:
     name, rival, promotions = run.folder.name, examination.rival, examination.promotions
     heading = {"name": name, "objective": run.recipe.objective.kind, "precision": run.precision}
     paths = {role: model.files.path for role, model in examination.models.items()}
-    results = {role: candidate.results for role, candidate in examination.candidates.items()}
     facts = {"models": paths, "rival": rival and rival["run"], "inputs": examination.inputs}
-    report = build_report(examination.place, {**heading, **facts}, results, examination.data, run.recipe.evaluate)
+    rows = examination.scoring.graded()
+    report = build_report(examination.place, {**heading, **facts}, rows, examination.data, run.recipe.evaluate)
     if promotions and promotions.has_promoted(name, examination.weights):
         log(f"This model was promoted to {promotions.name} before, so the pointer stays where it is.")
     elif promotions and gate.has_passed(report):

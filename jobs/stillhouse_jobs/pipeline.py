@@ -13,7 +13,7 @@ def run_all(run: Run) -> None:
     if run.recipe.data.eval:
         run.usable(run.eval_data)
 
-    if run.distill and not run.is_trained:
+    if run.recipe.collects and not run.is_trained:
         collect(run)
     train(run)
     if run.recipe.data.eval:

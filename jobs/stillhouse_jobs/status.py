@@ -25,7 +25,7 @@ _EVENTS_SHOWN = 10
 
 def status(recipe: Recipe, folder: RunFolder) -> None:
     say(f"Run {folder.name} in {folder.place}")
-    if recipe.objective.kind != "distill":
+    if not recipe.collects:
         say("collect:  not needed")
     elif note := read_document(folder.progress("collect")):
         state = "done" if note["done"] == note["total"] else f"unfinished at {note['updated']}"

@@ -7,9 +7,11 @@ from stillhouse.engine.loop import Training
 from stillhouse.engine.objective import Objective
 from stillhouse.engine.parallelism import choose_spread
 from stillhouse.evaluation.validation import Validation
+from stillhouse.models.embedding import SETTINGS_FILE, encode_settings
 from stillhouse.models.export import export
 from stillhouse.models.hardware import out_of_memory_advice
 from stillhouse.models.model import Model
+from stillhouse.objectives.contrastive.objective import ContrastiveObjective
 from stillhouse.objectives.distill.objective import DistillObjective
 from stillhouse.objectives.on_policy.objective import OnPolicyObjective
 from stillhouse.objectives.sft import SftObjective
@@ -32,13 +34,15 @@ def train(run: Run) -> None:
     run.require_something_to_learn()
     if run.distill:
         data = run.usable(run.archive.covered(data))
+    elif recipe.collects:
+        run.negatives.require_all(data)
     held_out = run.usable(run.eval_data) if recipe.train.validation_steps else None
     record = run.write_record()
 
     with out_of_memory_advice(_LESS_MEMORY):
         choose = partial(choose_spread, team, recipe.train)
-        model = run.student.load_trainable(run.precision, run.cache, recipe.model, recipe.train, choose)
-        objective = _objective(run, model)
+        model = run.student.load_trainable(run.precision, run.cache, recipe, choose)
+        objective = objective_for(run, model)
         parameters = sum(weight.numel() for weight in model.trainable.values())
         kind = "with LoRA" if model.adapters else "without LoRA"
         log(
@@ -54,13 +58,16 @@ def train(run: Run) -> None:
         del training, objective  # The export needs the optimiser's memory.
         model.placement.bring_to_leader(model.network)
 
-    team.decide(lambda: export(model, run.student.files, folder.model, folder.adapter))
+    more = {SETTINGS_FILE: encode_settings(run.contrastive)} if run.contrastive else {}
+    team.decide(lambda: export(model, run.student.files, folder.model, folder.adapter, more))
     log(f"The model is in {folder.model}.")
 
 
-def _objective(run: Run, model: Model) -> Objective:
+def objective_for(run: Run, model: Model) -> Objective:
     if run.distill:
         return DistillObjective(model, run.distill, run.archive)
+    if run.contrastive:
+        return ContrastiveObjective(model, run.contrastive, run.negatives if run.contrastive.mine else None)
     if not run.taught:
         return SftObjective(model)
     if run.taught.other_model:

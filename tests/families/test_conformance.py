@@ -11,14 +11,15 @@ from torch.nn.functional import cross_entropy
 from stillhouse.data.statistics import Statistics
 from stillhouse.models import attention
 from stillhouse.models.decoding import KeyValueCache
+from stillhouse.models.embedding import render_item
 from stillhouse.models.estimates import cached_values
 from stillhouse.models.families import bagel, gemma3, idefics, qwen_vl
 from stillhouse.models.family import Family
 from stillhouse.telemetry import printable
 from tests.families.checks import assert_same_answers, assert_same_logits, logits_of
 from tests.support.families import PADDED, TEXT_ONLY
-from tests.support.rows import as_json, png
-from tests.support.training import assert_same_gradients, load, one_step
+from tests.support.rows import as_json, inline, png
+from tests.support.training import assert_same_gradients, load, one_step, samples_of
 
 
 def test_tokens_equal_the_processors_and_each_answer_and_its_end_are_the_targets(case):
@@ -178,3 +179,22 @@ def test_the_suite_notices(case_of, monkeypatch, fault):
     case.settings.append("cache.gigabytes=0")
     with pytest.raises(AssertionError):
         check(case)
+
+
+def test_a_vector_is_the_state_before_the_stock_models_head_and_grad_cache_keeps_its_gradient(case):
+    """Prompts' logits equal the stock model's, so states that give those logits are the right ones."""
+    rows = [row for row in case.rows if len(row["messages"]) == 2]
+    pairs = [
+        {"query": row["messages"][0]["content"][-1]["text"], "query_image": list(map(inline, row.get("images", ())))}
+        | {"target": f"red {number}"}
+        for number, row in enumerate(rows)
+    ]
+    case.project.write("pairs.jsonl", pairs)
+    settings = ["objective={kind: contrastive, temperature: 0.5}", "data={train: pairs.jsonl}", "model.freeze=[]"]
+    run, reference = case.open(*settings), case.reference()
+    sequences = [render_item(run.student.renderer, run.contrastive, row.turns[0]) for row in samples_of(run)]
+    for row, sequence, logits in zip(rows, sequences, logits_of(run.load(run.student), sequences), strict=True):
+        assert sequence.ids[:-1].tolist() == reference.ids(row, -1)
+        torch.testing.assert_close(logits, reference.logits(row)[sequence.scored], rtol=1e-4, atol=1e-4)
+    steps = [one_step(run)[1], one_step(case.open(*settings, "objective.query_chunk=1"))[1]]
+    assert_same_gradients(*({name: g for name, g in side.items() if g is not None} for side in steps))

@@ -10,7 +10,6 @@ import torch
 from stillhouse.evaluation.markdown import render_markdown
 from stillhouse.evaluation.paired import Paired
 from stillhouse.evaluation.promotion import Promotions
-from stillhouse.evaluation.results import Result
 from stillhouse.store import locate
 from tests.support.reference import Reference
 from tests.support.rows import IMAGE, chat, png, text
@@ -30,8 +29,7 @@ def history(project):
 def differences(first, second):
     paired = Paired()
     for pair in zip(first, second, strict=True):
-        results = [Result("", True, 2, 1, 2.0 * value, None, None) for value in pair]
-        paired.add(results, [{"correct": value > 0, "answer": ""} for value in pair])
+        paired.add(*({"accuracy": (value > 0, 1), "parse_rate": (1, 1), "loss": (2.0 * value, 2)} for value in pair))
     return paired.differences()
 
 

@@ -91,7 +91,7 @@ def test_the_manual_lists_every_key():
     page = (ROOT / "docs/recipe.md").read_text()
     sections, page = (
         Section.__subclasses__(),
-        page + "".join((ROOT / f"docs/{name}.md").read_text() for name in ("kubernetes", "on-policy")),
+        page + "".join((ROOT / f"docs/{name}.md").read_text() for name in ("kubernetes", "on-policy", "retrieval")),
     )
     sections += [each for section in sections for each in section.__subclasses__()]
     assert [key for section in sections for key in section.model_fields if not re.search(rf"[`.]{key}[`.]", page)] == []

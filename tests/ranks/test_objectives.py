@@ -8,11 +8,15 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tests.support.ranks import Hook, Ranks, send, send_once_there
-from tests.support.rows import MIXED, as_json, clip, inline, plain_rows
+from tests.support.rows import MIXED, as_json, clip, inline, pair_rows, plain_rows
 
 OBJECTIVES = {"sft": ["objective.kind=sft"], "distill": ["objective.kind=distill"]}
 OBJECTIVES["on_policy"] = [
     "objective={kind: on_policy, max_new_tokens: 6, samples_per_prompt: 2, ce_weight: 0.1, ema_decay: 0.5}"
+]
+OBJECTIVES["contrastive"] = [
+    "objective={kind: contrastive, temperature: 0.5, symmetric: true, hardness: 1, target_chunk: 2}",
+    "data={train: [pairs.jsonl, repeats.jsonl]}",
 ]
 TUNINGS = {"lora": [], "whole": ["model.lora=null", "model.freeze=[]"]}
 # Nine rows from two sources, so that an epoch's last step leaves all ranks but one empty. Small packs give
@@ -41,6 +45,8 @@ def _rank():
 def settings(request, project):
     project.write("mixed.jsonl", as_json(MIXED))
     project.write("train.jsonl", [row | {"image": None} for row in plain_rows(5)])
+    project.write("pairs.jsonl", pair_rows(5))
+    project.write("repeats.jsonl", [{"query": f"is {n // 2} red?", "target": ["yes", "no"][n % 2]} for n in range(4)])
     project("collect", *COMMON, *OBJECTIVES[request.param])
     return [*COMMON, *OBJECTIVES[request.param]]
 
@@ -54,7 +60,16 @@ def train(project, name, count, *settings, **options):
 def assert_same_run(project, name, expected):
     torch.testing.assert_close(project.weights(name), project.weights(expected), rtol=0, atol=2e-5)
     for ours, theirs in zip(*(project.lines("metrics.jsonl", each) for each in (name, expected)), strict=True):
-        for key in ("step", "loss", "ce", "source_loss", "grad_norm", "param_norm", "lr", "tokens"):
+        for key in (
+            "step",
+            "loss",
+            "nce" if "nce" in theirs else "ce",
+            "source_loss",
+            "grad_norm",
+            "param_norm",
+            "lr",
+            "tokens",
+        ):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4), (name, ours["step"], key)
 
 

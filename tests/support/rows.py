@@ -54,6 +54,24 @@ def plain_rows(count, first=0):
     ]
 
 
+def pair_rows(count, first=0):
+    """Text, pictures and both on either side, with no, one and two negatives. No item repeats."""
+
+    def item(seed, kind):
+        words, picture = f"{'the square is ' * (seed % 3)}{seed}", inline(png(seed))
+        return [words, picture, {"text": words, "image": picture}][kind % 3]
+
+    return [
+        {
+            "id": f"r{i}",
+            "query": item(10 * i, i),
+            "target": item(10 * i + 1, i // 2 + 1),
+            "negatives": [item(10 * i + 2 + n, i + n) for n in range(i % 3)],
+        }
+        for i in range(first, first + count)
+    ]
+
+
 def text(words):
     return {"type": "text", "text": words}
 

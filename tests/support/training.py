@@ -3,16 +3,15 @@
 import torch
 
 from stillhouse.engine.gradients import accumulate
-from stillhouse.objectives.distill.objective import DistillObjective
-from stillhouse.objectives.sft import SftObjective
+from stillhouse_jobs.train import objective_for
 
 
 def samples_of(run):
-    return [sample for _, samples in run.train_data.read() for sample in samples]
+    return list(run.train_data.samples())
 
 
 def load(run):
-    model = run.student.load_trainable(run.precision, run.cache, run.recipe.model, run.recipe.train)
+    model = run.student.load_trainable(run.precision, run.cache, run.recipe)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.trainable.items():
         if "lora_B" in name:  # While these are zero, the other half of each adapter has no gradient.
@@ -23,8 +22,8 @@ def load(run):
 def one_step(run, model=None):
     model = model or load(run)
     model.network.zero_grad()
-    objective = DistillObjective(model, run.distill, run.archive) if run.distill else SftObjective(model)
-    step = objective.prepare(samples_of(run))
+    step = objective_for(run, model).prepare(samples := samples_of(run))
+    step = step.roll_out([(1, place) for place in range(len(samples))]) if step.roll_out else step
     counts = {name: sum(term.counts) for name, term in step.terms.items()}
     losses = {name: sums.sum() / counts[name] for name, sums in accumulate(step, counts, torch.Tensor.backward).items()}
     losses["loss"] = sum(term.weight * losses[name] for name, term in step.terms.items())

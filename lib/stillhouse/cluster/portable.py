@@ -11,7 +11,7 @@ from stillhouse.digests import digest
 from stillhouse.errors import InputError
 from stillhouse.recipe import Recipe, parse_recipe
 from stillhouse.recipe.cluster import JOBS, Job
-from stillhouse.recipe.schema import Distill, Taught
+from stillhouse.recipe.schema import Taught
 from stillhouse.telemetry import warn
 
 _FILES_TO_PIN = 5000
@@ -19,7 +19,7 @@ _FILES_TO_PIN = 5000
 
 
 def needed_jobs(recipe: Recipe) -> list[Job]:
-    needed = {"collect": isinstance(recipe.objective, Distill), "train": True, "evaluate": bool(recipe.data.eval)}
+    needed = {"collect": recipe.collects, "train": True, "evaluate": bool(recipe.data.eval)}
     return [job for job in JOBS if needed[job]]
 
 

@@ -161,6 +161,14 @@ class Dataset:
         for segment in self.segments:
             yield from segment.read(wanted)
 
+    def samples(self) -> Iterator[Sample]:
+        return (sample for _, samples in self.read() for sample in samples)
+
+    def by_source(self) -> list["Dataset"]:
+        """Those with a usable row."""
+        sources = (replace(self, segments=[s for s in self.segments if s.source == name]) for name in self.sources)
+        return [source for source in sources if len(source)]
+
     def read_once(self, digests: Collection[str]) -> Iterator[tuple[Block, list[Sample]]]:
         """Blocks with equal rows have one digest, and only the first of them is read."""
         left = set(digests)

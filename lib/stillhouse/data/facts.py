@@ -45,12 +45,17 @@ class Size:
 
 
 def facts_of(sample: Sample, size: Size) -> dict[str, Any]:
-    """`subject` is what the row asks about: the student's pictures, or without any the user's words."""
+    """`subject` is what the row asks about: the student's pictures, or without any the user's words.
+
+    For retrieval, only the query and the target count.
+    """
     student = sample.student_view()
+    if student.turns[0].role == "query":
+        student = Sample(student.turns[:2])
     shown = sorted({picture.file_digest for picture in student.pictures})
     return {
         "content": bytes.fromhex(sample.digest()),
-        "subject": _number(digest(shown or [turn.text for turn in student.turns if turn.role == "user"])),
+        "subject": _number(digest(shown or [turn.text for turn in student.turns if turn.role in ("user", "query")])),
         "pictured": bool(shown),
         "hinted": sample.has_hints,
         "tokens": size.tokens,

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from stillhouse.data.images import Noise, Picture
 from stillhouse.digests import digest
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "query", "target", "negative", "candidate"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Image:
 Part = Text | Image
 
 
+def _content(part: Part) -> tuple[str, str, bool]:
+    if isinstance(part, Text):
+        return "text", part.text, part.privileged
+    return "image", part.picture.digest, part.privileged
+
+
 @dataclass(frozen=True)
 class Turn:
     role: Role
@@ -35,6 +42,11 @@ class Turn:
     @property
     def text(self) -> str:
         return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for equal queries, and for equal targets, negatives and candidates."""
+        return digest(self.role == "query", list(map(_content, self.parts)))
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,10 @@ class Origin:
 
 @dataclass(frozen=True)
 class Sample:
-    """A conversation whose last turn is the assistant's. Where no answer is needed, that may be empty."""
+    """A conversation whose last turn is the assistant's. Where no answer is needed, that may be empty.
+
+    For retrieval, the turns are a query, its target, and then any negatives and candidates.
+    """
 
     turns: tuple[Turn, ...]
     id: str = ""
@@ -75,13 +90,7 @@ class Sample:
 
     def digest(self) -> str:
         """Of everything that a model can see, the bytes of referenced pictures included."""
-
-        def content(part: Part) -> tuple[str, str, bool]:
-            if isinstance(part, Text):
-                return "text", part.text, part.privileged
-            return "image", part.picture.digest, part.privileged
-
-        return digest([(t.role, list(map(content, t.parts)), *["context"] * t.is_context) for t in self.turns])
+        return digest([(t.role, list(map(_content, t.parts)), *["context"] * t.is_context) for t in self.turns])
 
     def student_view(self) -> "Sample":
         return self._with(replace(t, parts=tuple(p for p in t.parts if not p.privileged)) for t in self.turns)

@@ -17,9 +17,9 @@ from stillhouse.ranks.group import Group
 from stillhouse.recipe import schema
 from stillhouse.telemetry import metrics
 
-_GAUGES = {"grad_norm": "gradient_norm", "lr": "learning_rate", "seconds": "step_seconds", "mfu": "mfu_ratio"}
-_GAUGES |= {name: name for name in ("step", "tokens_per_second", "peak_memory_bytes")}
 _WAITS = ("data_wait_seconds", "checkpoint_wait_seconds")
+_GAUGES = {"grad_norm": "gradient_norm", "lr": "learning_rate", "seconds": "step_seconds", "mfu": "mfu_ratio"}
+_GAUGES |= {name: name for name in ("step", "tokens_per_second", "peak_memory_bytes", *_WAITS)}
 
 
 class Figures:
@@ -111,7 +111,7 @@ class Figures:
 
 def export_line(line: dict[str, Any]) -> None:
     """A line of metrics.jsonl, for Prometheus."""
-    for field, gauge in (_GAUGES | {name: name for name in _WAITS}).items():
+    for field, gauge in _GAUGES.items():
         metrics.put(gauge, line[field])
     for source, loss in line["source_loss"].items():
         metrics.put("source_loss", loss, source=source)

@@ -57,7 +57,8 @@ class Gradients:
                 return accumulate(batch.step, counts, self._optimizer.backward)
             except torch.OutOfMemoryError:
                 costs = list(map(model.cost, batch.step.sequences))
-                if self._spread.in_lockstep or len(costs) < 2 or batch.pack_tokens < 2 * min(costs):
+                is_awaited = self._spread.in_lockstep or (batch.step.is_collective and self._spread.group.size > 1)
+                if is_awaited or len(costs) < 2 or batch.pack_tokens < 2 * min(costs):
                     raise
             # Outside the handler, the tensors that the traceback held are free.
             self._spread.clear_gradients(model)

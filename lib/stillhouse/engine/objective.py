@@ -34,6 +34,8 @@ class Step:
     """Makes the real step, once the weights may be used. It is given each sample's step and place among all ranks'."""
     again: Callable[[], Losses] | None = None
     """The same losses in packs of today's size, for a step that must not be prepared anew."""
+    is_collective: bool = False
+    """Whether the losses wait for other ranks, so that no rank can start over alone."""
     unlearnt: list[Sequence] = field(default_factory=list)
     """Those that had a forward pass without gradients."""
     means: dict[str, tuple[float, int]] = field(default_factory=dict)

@@ -27,15 +27,18 @@ class Spread(Placement):
 
     def __init__(self, device: torch.device, group: Group) -> None:
         super().__init__(device)
-        self.group = group
+        self.group, self.rank = group, group.rank
 
     def run_pass(self, work: Callable[[], Tensor]) -> Tensor:
         if signals.requested():
             raise AbandonedError
         return work()
 
-    def even_out(self, model: Model) -> None:
-        """After this rank's last pass of a step."""
+    def gather(self, value: T) -> list[T]:
+        return self.group.exchange([value] * self.group.size)
+
+    def gather_rows(self, rows: Tensor) -> Tensor:
+        return _Gathered.apply(rows, self.group) if self.group.size > 1 else rows
 
     def sum_gradients(self) -> None:
         """After every rank's last pass of a step."""
@@ -60,6 +63,21 @@ class Spread(Placement):
     @contextmanager
     def _gathered(self) -> Iterator[None]:
         yield
+
+
+class _Gathered(torch.autograd.Function):
+    """By way of the host, because ranks have different numbers of rows."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: Group) -> Tensor:
+        parts = group.exchange([rows.detach().cpu().numpy()] * group.size)
+        ctx.group, ctx.sizes = group, list(map(len, parts))
+        return torch.from_numpy(np.concatenate(parts)).to(rows.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        parts = ctx.group.exchange([part.numpy() for part in gradient.cpu().split(ctx.sizes)])
+        return torch.from_numpy(np.sum(parts, axis=0)).to(gradient.device), None
 
 
 class Replicated(Spread):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stillhouse.errors import GateError
-from stillhouse.evaluation.metrics import Metrics
+from stillhouse.evaluation.metrics import Metrics, headline
 from stillhouse.recipe.schema import Evaluate, Gate
 
 Report = dict[str, Any]
@@ -18,7 +18,7 @@ def judge(gate: Gate, metrics: Metrics) -> dict[str, Any]:
 
 def judge_against(rival: str, differences: dict[str, dict[str, Any]], settings: Evaluate) -> dict[str, Any]:
     """By the gate's metric. Loss stands in for a divergence, because the rival may have had another teacher."""
-    metric = settings.gate.metric if settings.gate else "accuracy"
+    metric = settings.gate.metric if settings.gate else headline(differences)
     metric = metric if metric in differences else "loss"
     low, high = differences[metric]["interval"]
     better, worse = (high < 0, low > 0) if metric == "loss" else (low > 0, high < 0)

@@ -1,57 +1,77 @@
-"""Figures over many rows."""
+"""A graded row, and figures over many."""
 
+import json
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from stillhouse.evaluation.results import Result
+from stillhouse.data.sample import Sample, Turn
+from stillhouse.store.documents import FORMAT_VERSION
 from stillhouse.telemetry.metrics import put
 
 Metrics = dict[str, Any]
+Sums = dict[str, tuple[float, int]]
+"""A row's total and count for each metric, which is the ratio of their sums over rows."""
 
 _RESAMPLES = 10_000
 
 
-@dataclass
-class Tally:
-    rows: int = 0
-    correct: int = 0
-    parsed: int = 0
-    cut_off: int = 0
-    tokens: int = 0
-    answer_tokens: int = 0
-    loss: float = 0.0
-    kl: float | None = None
-    answer_kl: float = 0.0
+@dataclass(frozen=True)
+class Mark:
+    """One model's, on one row."""
 
-    def add(self, result: Result, parsed: bool, correct: bool) -> None:
-        self.rows += 1
-        self.correct += correct
-        self.parsed += parsed
-        self.cut_off += not result.finished
-        self.tokens += result.tokens
-        self.answer_tokens += result.answer_tokens
-        self.loss += result.loss
-        if result.kl is not None and result.answer_kl is not None:
-            self.kl = (self.kl or 0.0) + result.kl
-            self.answer_kl += result.answer_kl
+    line: dict[str, Any]
+    """For predictions.jsonl. It has `correct`."""
+    sums: Sums
+    retrieved: tuple[Turn, ...] = ()
+
+
+@dataclass(frozen=True)
+class Graded:
+    sample: Sample
+    facts: dict[str, Any]
+    """For predictions.jsonl."""
+    marks: dict[str, Mark]
+    """By role."""
+
+    @property
+    def outcome(self) -> str:
+        right = {role: mark.line["correct"] for role, mark in self.marks.items()}
+        if "base" not in right:
+            return "right" if all(right.values()) else "wrong"
+        return [["still wrong", "learnt"], ["lost", "still right"]][right["base"]][right["trained"]]
+
+    def encode(self) -> bytes:
+        origin, marks = self.sample.origin, {role: mark.line for role, mark in self.marks.items()}
+        line = {"id": self.sample.id, "source": origin.source, "file": origin.file, "row": origin.row}
+        return json.dumps(line | self.facts | marks | {"format_version": FORMAT_VERSION}).encode() + b"\n"
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._rows, self._totals, self._counts = 0, defaultdict[str, float](float), defaultdict[str, int](int)
+
+    def add(self, sums: Sums) -> None:
+        self._rows += 1
+        for name, (total, count) in sums.items():
+            self._totals[name] += total
+            self._counts[name] += count
 
     def metrics(self) -> Metrics:
-        metrics = {
-            "rows": self.rows,
-            "accuracy": self.correct / self.rows,
-            "accuracy_interval": bootstrap_interval(self.correct, self.rows),
-            "parse_rate": self.parsed / self.rows,
-            "cut_off_rate": self.cut_off / self.rows,
-            "loss": self.loss / self.tokens,
-        }
-        if self.kl is not None:
-            metrics |= {"kl": self.kl / self.tokens, "answer_kl": self.answer_kl / max(1, self.answer_tokens)}
-        return metrics
+        means = {name: total / max(1, self._counts[name]) for name, total in self._totals.items()}
+        name = headline(means)
+        return {"rows": self._rows, **means, f"{name}_interval": bootstrap_interval(self._totals[name], self._rows)}
 
 
-def bootstrap_interval(correct: int, rows: int) -> list[float]:
+def headline(metrics: Collection[str]) -> str:
+    """The share of rows that are right."""
+    return "accuracy" if "accuracy" in metrics else "precision_at_1"
+
+
+def bootstrap_interval(correct: float, rows: int) -> list[float]:
     """The central 95% of accuracies over resampled rows. The count of right ones in a resample is binomial."""
     resampled = np.random.RandomState(0).binomial(rows, correct / rows, _RESAMPLES) / rows
     return np.quantile(resampled, [0.025, 0.975]).tolist()

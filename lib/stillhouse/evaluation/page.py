@@ -13,7 +13,7 @@ from stillhouse.data.images import Picture
 from stillhouse.data.sample import Image
 from stillhouse.evaluation.diagnosis import Shift, verdict
 from stillhouse.evaluation.gate import verdicts
-from stillhouse.evaluation.summary import Example
+from stillhouse.evaluation.metrics import Graded, headline
 from stillhouse.evaluation.table import metric_rows
 from stillhouse.store.documents import FORMAT_VERSION
 
@@ -31,7 +31,7 @@ _CURVES = (
 )
 
 
-def render_page(report: dict[str, Any], examples: list[Example], metrics_lines: bytes) -> bytes:
+def render_page(report: dict[str, Any], examples: list[Graded], metrics_lines: bytes) -> bytes:
     steps = [json.loads(line) for line in metrics_lines.splitlines()]
     drawn = [step for step in steps if "example" in step]
     return _render(
@@ -41,6 +41,7 @@ def render_page(report: dict[str, Any], examples: list[Example], metrics_lines: 
         curves={title: _curve(steps, series) for title, series in _CURVES if steps and series.keys() & steps[0].keys()},
         completions=_spread_out(drawn, _COMPLETIONS),
         metric_rows=metric_rows,
+        headline=headline,
         verdicts=verdicts(report),
     )
 

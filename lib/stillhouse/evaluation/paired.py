@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stillhouse.evaluation.results import Result
+from stillhouse.evaluation.metrics import Sums
 
 _RESAMPLES = 2000
 
@@ -13,22 +13,19 @@ _RESAMPLES = 2000
 class Paired:
     def __init__(self) -> None:
         self._values = array("d")
+        self._names: list[str] = []
 
-    def add(self, results: tuple[Result, Result], graded: tuple[dict[str, Any], dict[str, Any]]) -> None:
-        for result, verdict in zip(results, graded, strict=True):
-            self._values.extend((verdict["correct"], verdict["answer"] is not None, result.loss, result.tokens))
+    def add(self, first: Sums, second: Sums) -> None:
+        self._names = [name for name in first if name in second]
+        self._values.extend(value for sums in (first, second) for name in self._names for value in sums[name])
 
     def differences(self) -> dict[str, dict[str, Any]]:
         """The first model's metrics less the second's, each with the central 95% of its resamples."""
-        rows, numbers = np.array(self._values).reshape(-1, 8), np.random.RandomState(0)
-        counts = (
-            np.bincount(numbers.randint(len(rows), size=len(rows)), minlength=len(rows)) for _ in range(_RESAMPLES)
-        )
-        sums = np.stack([rows.sum(axis=0), *(times @ rows for times in counts)])
-        correct, parsed, loss, tokens = sums.reshape(-1, 2, 4).T
-        metrics = {"accuracy": correct / len(rows), "parse_rate": parsed / len(rows), "loss": loss / tokens}
-        gaps = {name: first - second for name, (first, second) in metrics.items()}
+        rows, numbers = np.array(self._values).reshape(-1, 4 * len(self._names)), np.random.RandomState(0)
+        times = (np.bincount(numbers.randint(len(rows), size=len(rows)), None, len(rows)) for _ in range(_RESAMPLES))
+        sums = np.stack([rows.sum(axis=0), *(each @ rows for each in times)])
+        totals, counts = sums.reshape(len(sums), 2, -1, 2).T
         return {
             name: {"difference": float(gap[0]), "interval": np.quantile(gap[1:], [0.025, 0.975]).tolist()}
-            for name, gap in gaps.items()
+            for name, gap in zip(self._names, np.subtract(*(totals / counts).swapaxes(0, 1)), strict=True)
         }

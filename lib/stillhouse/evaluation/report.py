@@ -1,14 +1,15 @@
 """A report: every prediction, the figures and the page."""
 
 import tempfile
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.evaluation.gate import judge, judge_against
+from stillhouse.evaluation.metrics import Graded
 from stillhouse.evaluation.page import render_page
-from stillhouse.evaluation.results import Results
 from stillhouse.evaluation.summary import summarise
 from stillhouse.recipe.schema import Evaluate
 from stillhouse.store import StorePath
@@ -16,17 +17,17 @@ from stillhouse.store.documents import FORMAT_VERSION
 
 
 def build_report(
-    place: StorePath, heading: dict[str, Any], results: dict[str, Results], data: Dataset, settings: Evaluate
+    place: StorePath, heading: dict[str, Any], rows: Iterable[Graded], data: Dataset, settings: Evaluate
 ) -> dict[str, Any]:
-    """`heading` names the `rival` run if the results have the role `promoted`.
+    """`heading` names the `rival` run if the rows have the role `promoted`.
 
     Writes predictions.jsonl and report.html under `place`, and returns the content of report.json.
     """
     with tempfile.NamedTemporaryFile() as predictions:
-        summary = summarise(results, data, settings, predictions)
+        summary = summarise(rows, settings.examples, predictions)
         predictions.flush()
         (place / "predictions.jsonl").upload(Path(predictions.name))
-    judged = summary.metrics["trained" if "trained" in results else "model"]
+    judged = summary.metrics["trained" if "trained" in summary.metrics else "model"]
     report = {
         "format_version": FORMAT_VERSION,
         **heading,

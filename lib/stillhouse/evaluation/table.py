@@ -5,6 +5,12 @@ from stillhouse.evaluation.metrics import Metrics
 _ROWS = (
     ("accuracy", "Accuracy", "{:.1%}"),
     ("accuracy_interval", "95% interval", "{0[0]:.0%} to {0[1]:.0%}"),
+    ("precision_at_1", "Precision@1", "{:.1%}"),
+    ("precision_at_1_interval", "95% interval", "{0[0]:.0%} to {0[1]:.0%}"),
+    ("recall_at_5", "Recall@5", "{:.1%}"),
+    ("recall_at_10", "Recall@10", "{:.1%}"),
+    ("mrr", "MRR", "{:.3f}"),
+    ("ndcg_at_10", "nDCG@10", "{:.3f}"),
     ("parse_rate", "Parse rate", "{:.1%}"),
     ("cut_off_rate", "Cut off", "{:.1%}"),
     ("loss", "Held-out loss", "{:.3f}"),

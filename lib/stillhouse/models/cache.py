@@ -30,9 +30,10 @@ class FeatureCache:
         except (MissingError, SafetensorError):
             return None
 
-    def put(self, encoder: str, picture: str, features: Tensor) -> None:
+    def put(self, encoder: str, picture: str, features: Tensor) -> bool:
+        """Whether it was admitted."""
         if not self._admitting:
-            return
+            return False
         data = save({"features": features.contiguous()})
         with self._lock:
             self._room -= len(data)
@@ -41,12 +42,14 @@ class FeatureCache:
         try:
             self._path(encoder, picture).write(data)
         except StillhouseError as error:
-            self._close(str(error))
+            return self._close(str(error))
+        return True
 
-    def _close(self, reason: str) -> None:
+    def _close(self, reason: str) -> bool:
         if self._admitting:
             self._admitting = False
             warn(f"The feature cache takes no more pictures, so the rest are encoded at each use. {reason}")
+        return False
 
     def _path(self, encoder: str, picture: str) -> StorePath:
         return self._place / f"{encoder}/{picture[:2]}/{picture}.safetensors"

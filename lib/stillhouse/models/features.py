@@ -1,6 +1,8 @@
 """Pictures to embeddings. Stages before the first trainable one see each distinct picture once."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from importlib.metadata import version
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from stillhouse.background import parallel
 from stillhouse.data.images import DECODING_VERSION, Noise, Picture
+from stillhouse.data.spool import Spool
 from stillhouse.digests import digest
 from stillhouse.models.cache import FeatureCache
 from stillhouse.models.family import Family, Grid, Network, Stage, is_trainable
@@ -52,6 +55,7 @@ class Features:
         self._family, self._network, self._dtype, self._device, self._cache = family, network, dtype, device, cache
         self._key = self._fingerprint() if cache.enabled and self.frozen else ""
         self._decoded = WeakValueDictionary[str, Media]()  # What the packs in flight hold.
+        self._spare: tuple[Spool[Tensor], dict[str, int]] | None = None
         # One tile at a time stays in a CPU's cache.
         self._tiles_at_once = 64 if device.type == "cuda" else 1
 
@@ -66,6 +70,15 @@ class Features:
             self._costs(stage, torch.is_grad_enabled()).of(len(each)) for stage in self.live for each in tiles
         )
         return self._through_live(tiles, [item.grid for item in media], in_one_call)
+
+    @contextmanager
+    def kept(self, wanted: bool) -> Iterator[None]:
+        """Inside, what the cache does not admit waits on the scratch disk, so no picture is encoded twice."""
+        self._spare = (Spool(), {}) if wanted else None
+        try:
+            yield
+        finally:
+            self._spare = None
 
     def touch(self) -> Tensor:
         """Zero, by way of one call to every stage that is not frozen."""
@@ -100,7 +113,15 @@ class Features:
         return pixels
 
     def _cached(self, picture: str) -> Tensor | None:
+        if (spare := self._spare) and picture in spare[1]:
+            return spare[0][spare[1][picture]]
         return self._cache.get(self._key, picture) if self.frozen else None
+
+    def _keep(self, features: dict[str, Tensor]) -> None:
+        admitted = parallel(lambda picture: self._cache.put(self._key, picture, features[picture]), features)
+        for picture, is_admitted in zip(features, admitted, strict=True):
+            if self._spare and not is_admitted:
+                self._spare[1][picture] = self._spare[0].append(features[picture].to("cpu", copy=True))
 
     def _through_frozen(self, media: list[Media]) -> list[Tensor]:
         # An earlier pack may have encoded a picture since this one was loaded.
@@ -122,8 +143,9 @@ class Features:
             with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
                 for stage in self.frozen:
                     hidden = self._run(stage, hidden, sizes, [item.grid for item in fresh])
-            ready |= {item.digest: output for item, output in zip(fresh, hidden.split(sizes), strict=True)}
-            list(parallel(lambda item: self._cache.put(self._key, item.digest, ready[item.digest]), fresh))
+            encoded = {item.digest: output for item, output in zip(fresh, hidden.split(sizes), strict=True)}
+            self._keep(encoded)
+            ready |= encoded
         return [ready[item.digest] for item in media]
 
     def _run(self, stage: Stage, hidden: Tensor, sizes: list[int], grids: list[Grid]) -> Tensor:

@@ -24,7 +24,7 @@ class TextFlops:
 
     def of(self, sequences: list[Sequence]) -> int:
         return sum(
-            len(s) * self._token + self._pairs(len(s)) * self._pair // 2 + len(s.scored) * self._scored
+            len(s) * self._token + self._pairs(len(s)) * self._pair // 2 + len(s.answer) * self._scored
             for s in sequences
         )
 

@@ -23,9 +23,9 @@ from stillhouse.models.model import Model
 from stillhouse.models.padded import PaddedModel
 from stillhouse.models.placement import Placement
 from stillhouse.models.rendering import Renderer
-from stillhouse.models.tuning import make_trainable
+from stillhouse.models.tuning import freeze_head, make_trainable
 from stillhouse.models.weights import WeightsError
-from stillhouse.recipe.schema import Precision, Student, Train
+from stillhouse.recipe.schema import Embedding, Precision, Recipe
 from stillhouse.telemetry import log, warn
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -73,22 +73,25 @@ class Pretrained:
         self,
         precision: Precision,
         cache: FeatureCache,
-        student: Student,
-        train: Train,
+        recipe: Recipe,
         choose: Callable[[Network, torch.dtype], Placement] = lambda *_: Placement(pick_device()),
     ) -> Model:
         """`choose` is shown the network before any of it is in memory or on a device."""
         dtype = getattr(torch, precision)
         # In the files' own type, the weights are only mapped, and master weights start from all their bits.
         network = self._network(self._stored_type())
-        adapters = self.prepare(network, student, train)
+        adapters = self.prepare(network, recipe)
         placement = choose(network, dtype)
         placement.place(network.train(), self.family, dtype)
-        return self._model_class(self.renderer, network, dtype, cache, placement, adapters, train.micro_batch_tokens)
+        pack_tokens = recipe.train.micro_batch_tokens
+        return self._model_class(self.renderer, network, dtype, cache, placement, adapters, pack_tokens)
 
-    def prepare(self, network: Network, student: Student, train: Train) -> Any:
+    def prepare(self, network: Network, recipe: Recipe) -> Any:
         """Choose what trains and what is recomputed. Returns peft's wrapper, if there are adapters."""
-        adapters = make_trainable(network, self.family, student, train.seed)
+        train = recipe.train
+        adapters = make_trainable(network, self.family, recipe.model, train.seed)
+        if isinstance(recipe.objective, Embedding):
+            freeze_head(network)
         if train.activation_checkpointing:
             with self._explained():
                 network.activation_checkpointing_enable(every_n_layers=int(train.activation_checkpointing))

@@ -48,6 +48,7 @@ class Model:
         self.banned_tokens = sorted(token for token in family.media_tokens if token < self.vocabulary_rows)
         self.features = Features(family, network, dtype, self.device, cache)
         self.trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+        self.filler = Sequence(np.full(2, family.end_token), np.zeros(1, np.int64), np.zeros(1, bool), 1, ())
         self.waiting = Waiting()
         self.pack_tokens = pack_tokens or self._default_pack_tokens()
         self._autocast = any(p.dtype != dtype and "lora_" not in name for name, p in self.trainable.items())
@@ -58,7 +59,7 @@ class Model:
 
     def packs(self, sequences: list[Sequence]) -> Iterator[Pack]:
         """The sequences in order. Their pictures start decoding now, and stay a pack ahead."""
-        return self._packed(self.split(sequences))
+        return self.packed(self.split(sequences))
 
     def split(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         return split_evenly(sequences, self.cost, self.pack_tokens)
@@ -75,8 +76,7 @@ class Model:
 
     def idle_pass(self) -> None:
         """A pass and its backward pass that call every module and add nothing to any gradient."""
-        filler = Sequence(np.full(2, self.renderer.family.end_token), np.zeros(1, np.int64), np.zeros(1, bool), 1, ())
-        for logits, _, _ in self.scored_logits(iter([self.pack([filler])])):
+        for logits, _, _ in self.scored_logits(iter([self.pack([self.filler])])):
             if logits.requires_grad:
                 (0 * logits[0, 0]).backward()
 
@@ -99,7 +99,7 @@ class Model:
         groups = self.split(sequences)
         while groups and first >= len(groups[0]):
             first -= len(groups.pop(0))
-        for pack in self._packed(groups):
+        for pack in self.packed(groups):
             with torch.no_grad():
                 hidden = self.hidden(pack)
             yield from hidden.split([len(sequence.scored) for sequence in pack.sequences])[first:]
@@ -157,7 +157,7 @@ class Model:
         for stage in self.features.frozen:
             stage.module.eval()
 
-    def _packed(self, groups: list[list[Sequence]]) -> Iterator[Pack]:
+    def packed(self, groups: list[list[Sequence]]) -> Iterator[Pack]:
         return self.waiting.timed(ahead(self.pack, groups))
 
     def arithmetic(self) -> AbstractContextManager[Any]:

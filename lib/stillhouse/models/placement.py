@@ -1,13 +1,16 @@
 """Where a trainable model's weights lie. The engine's ways of spreading a model over ranks extend this."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from stillhouse.models.family import Family, Network
+
+if TYPE_CHECKING:
+    from stillhouse.models.model import Model
 
 T = TypeVar("T")
 
@@ -19,6 +22,7 @@ class Placement:
     """Whether every pass must call the same modules the same number of times on every rank."""
 
     allows_graphs = True
+    rank = 0
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -34,9 +38,20 @@ class Placement:
     def run_pass(self, work: Callable[[], Tensor]) -> Tensor:
         return work()
 
+    def even_out(self, model: "Model") -> None:
+        """After the last of a run of passes, of which ranks may have different numbers."""
+
     def apart(self, work: Callable[[], T], gathered: bool = True) -> T:
-        """Work without gradients, in as many passes as each rank likes. `gathered` gives it the whole model."""
+        """Passes after which all ranks meet. `gathered` gives the whole model, for any number without gradients."""
         return work()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's, in order."""
+        return [value]
+
+    def gather_rows(self, rows: Tensor) -> Tensor:
+        """Every rank's, end to end. All ranks must backpropagate through it, once; each gets the sum for its own."""
+        return rows
 
     def bring_to_leader(self, network: Network) -> None:
         """Make the network whole on rank 0, for the export. It may be of no use on the others afterwards."""

@@ -21,6 +21,7 @@ RENDERING_VERSION = 1
 
 _MAX_CHARACTERS_PER_TOKEN = 100
 _CONTEXT_WHERE_UNSTATED = 1 << 17
+_Spans = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -46,18 +47,8 @@ class Renderer:
     def render(self, sample: Sample, max_length: int | None = None) -> Sequence:
         """The targets are each assistant turn's text and end token. Nothing is ever cut off."""
         family, limit = self.family, min(max_length or self.context_length, self.context_length)
-        characters = sum(len(turn.text) for turn in sample.turns)
-        if characters > limit * _MAX_CHARACTERS_PER_TOKEN or len(sample.turns) > limit // 2:
-            raise self._too_long(f"{characters:,} characters in {len(sample.turns):,} turns", limit)
-        if sample.pictures and not family.marker:
-            raise RowError("The row has a picture, and the model reads only text.")
-        messages = [self._message(turn) for turn in sample.turns]
-        expansions = [self._shortened(family.expand(picture)) for picture in sample.pictures]
-        text, spans = self._spell(family.chat.text(messages), expansions)
-        ids, ends = self._tokens.encode(text, family.chat.first_tokens)
-        is_image = ids == family.image_token
-        if len(spans) != len(expansions) or is_image.sum() != sum(len(each.runs) for each in expansions):
-            raise RowError("The model's chat template leaves out an image of this row.")
+        messages, expansions = self._read(sample, limit)
+        text, spans, ids, ends = self._encode(family.chat.text(messages), expansions)
 
         # The turns' places follow from the prompts that generation would be given.
         supervised = np.zeros(len(ids), bool)
@@ -83,18 +74,50 @@ class Renderer:
         if span := _last_answer(text, int(ends[start - 1]), int(ends[stop - 1])):
             answer &= (ends > span[0]) & (np.roll(ends, 1) < span[1])
 
-        widths = np.ones(len(ids), np.int64)
-        widths[is_image] = [run for expansion in expansions for run in expansion.runs]
-        if widths.sum() > limit:
-            raise self._too_long(f"{widths.sum():,} tokens", limit)
-        places = widths.cumsum() - widths
-        counts = np.cumsum([sum(expansion.runs) for expansion in expansions], dtype=np.int64)
-        filled: list[Indices] = np.split(np.flatnonzero(is_image.repeat(widths)), counts)
-        slots = tuple(map(Slots, sample.pictures, filled))
-        return Sequence(ids.repeat(widths), places[supervised] - 1, answer[supervised], int(places[start]), slots)
+        ids, places, slots = self._widen(ids, sample, expansions, limit)
+        return Sequence(ids, places[supervised] - 1, answer[supervised], int(places[start]), slots)
+
+    def render_prompt(self, turn: Turn, every_position: bool, max_length: int | None = None) -> Sequence:
+        """A turn and the opening of the reply, read at the last position or at all. It has no targets."""
+        sample, limit = Sample((turn,)), min(max_length or self.context_length, self.context_length)
+        messages, expansions = self._read(sample, limit)
+        _, _, ids, _ = self._encode(self.family.chat.text(messages, True), expansions)
+        ids, _, slots = self._widen(ids, sample, expansions, limit)
+        scored = np.arange(0 if every_position else len(ids) - 1, len(ids))
+        return Sequence(np.append(ids, self.family.end_token), scored, np.zeros(0, bool), len(ids), slots)
 
     def decode(self, ids: Iterable[int], special_tokens: bool = False) -> str:
         return self._tokens.decode(ids, special_tokens)
+
+    def _read(self, sample: Sample, limit: int) -> tuple[list[Message], list[_Expansion]]:
+        characters = sum(len(turn.text) for turn in sample.turns)
+        if characters > limit * _MAX_CHARACTERS_PER_TOKEN or len(sample.turns) > limit // 2:
+            raise self._too_long(f"{characters:,} characters in {len(sample.turns):,} turns", limit)
+        if sample.pictures and not self.family.marker:
+            raise RowError("The row has a picture, and the model reads only text.")
+        messages = [self._message(turn) for turn in sample.turns]
+        return messages, [self._shortened(self.family.expand(picture)) for picture in sample.pictures]
+
+    def _encode(self, templated: str, expansions: list[_Expansion]) -> tuple[str, _Spans, Indices, Indices]:
+        """The text and its pictures' places in it; the tokens and the character at which each ends."""
+        text, spans = self._spell(templated, expansions)
+        ids, ends = self._tokens.encode(text, self.family.chat.first_tokens)
+        runs = sum(len(each.runs) for each in expansions)
+        if len(spans) != len(expansions) or (ids == self.family.image_token).sum() != runs:
+            raise RowError("The model's chat template leaves out an image of this row.")
+        return text, spans, ids, ends
+
+    def _widen(
+        self, ids: Indices, sample: Sample, expansions: list[_Expansion], limit: int
+    ) -> tuple[Indices, Indices, tuple[Slots, ...]]:
+        """Each image token becomes its run. Also returns where each of the given tokens then starts."""
+        is_image, widths = ids == self.family.image_token, np.ones(len(ids), np.int64)
+        widths[is_image] = [run for expansion in expansions for run in expansion.runs]
+        if widths.sum() > limit:
+            raise self._too_long(f"{widths.sum():,} tokens", limit)
+        counts = np.cumsum([sum(expansion.runs) for expansion in expansions], dtype=np.int64)
+        filled: list[Indices] = np.split(np.flatnonzero(is_image.repeat(widths)), counts)
+        return ids.repeat(widths), widths.cumsum() - widths, tuple(map(Slots, sample.pictures, filled))
 
     def _too_long(self, size: str, limit: int) -> RowError:
         if limit < self.context_length:
@@ -124,7 +147,7 @@ class Renderer:
         lengths = [len(found) // len(token) for found in run.findall(expansion)]
         return _Expansion(self._tokens.spell(run.sub(lambda _: token, expansion)), lengths)
 
-    def _spell(self, templated: str, expansions: list[_Expansion]) -> tuple[str, list[tuple[int, int]]]:
+    def _spell(self, templated: str, expansions: list[_Expansion]) -> tuple[str, _Spans]:
         """With its markers expanded, and where each picture then lies."""
         marker = self.family.marker
         text, *rest = map(self._tokens.spell, templated.split(marker, len(expansions)) if marker else [templated])

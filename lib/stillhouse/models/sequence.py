@@ -25,7 +25,7 @@ class Sequence:
     scored: Indices
     """The positions whose output is read. Each predicts the token after it."""
     answer: NDArray[np.bool_]
-    """Which of the targets are the final answer."""
+    """Which of the targets are the final answer. Empty where the outputs are pooled, and predict nothing."""
     prompt_length: int
     """Where the last assistant turn starts."""
     slots: tuple[Slots, ...]

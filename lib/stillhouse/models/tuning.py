@@ -51,6 +51,12 @@ def make_trainable(network: Network, family: Family, settings: Student, seed: in
     return None
 
 
+def freeze_head(network: Network) -> None:
+    """Unless it is also the table of embeddings."""
+    for weight in set(network.get_output_embeddings().parameters()) - set(network.get_input_embeddings().parameters()):
+        weight.requires_grad_(False)
+
+
 def _projector(module: nn.Module, family: Family, prefix: str = "") -> Iterator[str]:
     """Its outermost modules that can be called."""
     for name, child in module.named_children():

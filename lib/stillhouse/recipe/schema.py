@@ -1,6 +1,6 @@
 """Every recipe key, with its type and default. docs/recipe.md lists the same keys."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -20,10 +20,12 @@ from stillhouse.recipe.section import Location, Section
 Group = Literal["vision", "audio", "projector", "language"]
 Precision = Literal["bfloat16", "float16", "float32"]
 Parallelism = Literal["replicated", "sharded", "hybrid"]
-Metric = Literal["accuracy", "parse_rate", "loss", "kl", "answer_kl", "kl_closed", "answer_kl_closed"]
+RetrievalMetric = Literal["precision_at_1", "recall_at_5", "recall_at_10", "mrr", "ndcg_at_10"]
+Metric = Literal["accuracy", "parse_rate", "loss", "kl", "answer_kl", "kl_closed", "answer_kl_closed", RetrievalMetric]
 Share = Annotated[float, Field(ge=0, lt=1)]
 MimicItGroup = Literal["IMAGE_TEXT", "TEXT_ONLY", "VIDEO_TEXT", "IMAGE_TEXT_IN_CONTEXT"]
 
+_FOR_CONVERSATIONS = ("system", "frames", "boxes", "interleaved", "mimicit")
 HUB = "hf://datasets/"
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]*"
 Promoted = Annotated[str, Field(pattern=f"^{NAME}$")]
@@ -95,7 +97,7 @@ class Source(Section):
     split: str | None = None
     revision: str | None = None
     name: str | None = None
-    format: Literal["plain", "messages", "sharegpt", "completion", "mimicit", "thinkmorph"] | None = None
+    format: Literal["plain", "messages", "sharegpt", "completion", "mimicit", "thinkmorph", "pairs"] | None = None
     columns: dict[str, str | None] = {}
     """Our field to the file's column. Null ignores the column of that name."""
     media_root: Location | None = None
@@ -225,6 +227,33 @@ class OnPolicy(Taught):
         return self
 
 
+class Embedding(Section):
+    """How a model turns a query or a target into a vector."""
+
+    pooling: Literal["last", "mean"] = "last"
+    query_prompt: str = ""
+    target_prompt: str = ""
+
+
+class Mining(Section):
+    negatives: Annotated[int, Field(ge=1, le=1024)] = 4
+    margin: Annotated[float, Field(ge=0, lt=2)] = 0.0
+    """How far below the row's own target a negative's cosine must lie."""
+
+
+class Contrastive(Embedding):
+    """Tell each query's target from all other targets and negatives in the step."""
+
+    kind: Literal["contrastive"]
+    temperature: PositiveFloat = 0.02
+    symmetric: bool = False
+    hardness: NonNegativeFloat = 0.0
+    query_chunk: PositiveInt | None = None
+    target_chunk: PositiveInt | None = None
+    """Items in one pass, at most."""
+    mine: Mining | None = None
+
+
 class Train(Section):
     epochs: PositiveInt | None = None
     steps: PositiveInt | None = None
@@ -310,7 +339,7 @@ class Recipe(Section):
     store: Location
     model: Student
     data: Data
-    objective: Annotated[Sft | Distill | OnPolicy, Field(discriminator="kind")]
+    objective: Annotated[Sft | Distill | OnPolicy | Contrastive, Field(discriminator="kind")]
     train: Train = Train()
     evaluate: Evaluate = Evaluate()
     cache: Cache = Cache()
@@ -325,6 +354,20 @@ class Recipe(Section):
             raise ValueError(
                 f"evaluate.gate.metric {gate.metric} needs a teacher: objective.kind distill or on_policy."
             )
+        retrieves = isinstance(self.objective, Contrastive)
+        if gate and retrieves != (gate.metric in get_args(RetrievalMetric)):
+            advice = f"Use one of {', '.join(get_args(RetrievalMetric))}." if retrieves else "It is for contrastive."
+            raise ValueError(f"evaluate.gate.metric {gate.metric} does not suit {self.objective.kind}. {advice}")
+        return self
+
+    @model_validator(mode="after")
+    def sources_suit_the_objective(self) -> Self:
+        retrieves = isinstance(self.objective, Contrastive)
+        for key, number, source in self.data.sources:
+            unsuited = ["format"] if source.format and retrieves != (source.format == "pairs") else []
+            unsuited += [name for name in _FOR_CONVERSATIONS if retrieves and getattr(source, name)]
+            for name in unsuited:
+                raise ValueError(f"data.{key}.{number}.{name} does not suit objective.kind {self.objective.kind}.")
         return self
 
     @model_validator(mode="after")
@@ -334,6 +377,11 @@ class Recipe(Section):
         for group in self.train.group_lr.keys() & set(self.model.freeze):
             raise ValueError(f"train.group_lr.{group} has no effect while model.freeze holds {group}.")
         return self
+
+    @property
+    def collects(self) -> bool:
+        objective = self.objective
+        return isinstance(objective, Distill) or (isinstance(objective, Contrastive) and objective.mine is not None)
 
     @property
     def lr(self) -> float:

@@ -1,19 +1,16 @@
 """What `evaluate` has to do for a run: which models, on which rows, and whether the stored report still stands."""
 
-from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
-from stillhouse.data.sample import Sample
 from stillhouse.digests import digest
 from stillhouse.errors import InputError
-from stillhouse.evaluation.examine import Candidate
 from stillhouse.evaluation.gate import has_passed
 from stillhouse.evaluation.promotion import Event, Promotions
-from stillhouse.evaluation.results import Results
 from stillhouse.models.files import find_model
 from stillhouse.models.loading import Pretrained
 from stillhouse.runs.run import Run
+from stillhouse.runs.scoring import Answering, Retrieving
 from stillhouse.store import read_document
 from stillhouse.store.publishing import is_published
 
@@ -32,11 +29,13 @@ class Examination:
             self.place = run.folder.place / f"scored/{PurePosixPath(given).name}-{run.weights(model)[:8]}"
         else:
             self.models, self.data, self.place = _models_of(run), run.eval_data, run.folder.place
-        self.candidates = {role: self._candidate(role) for role in self.models}
+        self.scoring: Answering | Retrieving = (Retrieving if run.contrastive else Answering)(
+            run, self.models, self.data
+        )
         settings = recipe.evaluate.model_dump()
         if settings["promote_if"] == "not_worse":  # Stored reports that lack this setting still stand.
             del settings["promote_if"]
-        places = [str(candidate.results.place) for candidate in self.candidates.values()]
+        places = [str(self.scoring.place(role)) for role in self.models]
         self.inputs = digest(places, self.data.digest, self.data.files, settings)
 
         name = None if given else recipe.evaluate.promote_to
@@ -55,7 +54,6 @@ class Examination:
         if self.rival:
             files = find_model(str(self._run.store / self.rival["model"]), None, "The promoted model")
             self.models["promoted"] = Pretrained(files, {})
-            self.candidates["promoted"] = self._candidate("promoted")
 
     def _rival(self) -> Event | None:
         run = self._run
@@ -69,19 +67,6 @@ class Examination:
             f"The promoted model {run.store / rival['model']} is gone, so there is nothing to compare with. "
             "Roll back to one that is there, or set evaluate.promote_if to always."
         )
-
-    def _candidate(self, role: str) -> Candidate:
-        run, models = self._run, self.models
-        settings, view, wording = run.recipe.evaluate, Sample.student_view, None
-        roles = (role,) if role == "promoted" else (role, "teacher")
-        if run.taught and "teacher" in models and "teacher" in roles:
-            wording = (run.taught.intro, run.taught.transition)
-            if role == "teacher":
-                view = partial(Sample.teacher_view, intro=wording[0], transition=wording[1])
-        involved = [(run.weights(models[r]), models[r].renderer.fingerprint) for r in roles if r in models]
-        name = digest(role, involved, wording, run.precision, settings.max_new_tokens, settings.min_new_tokens)
-        load = partial(models[role].load, run.precision, run.cache, run.recipe.train.micro_batch_tokens)
-        return Candidate(role, load, view, Results(run.folder.results / name), follows_teacher=role != "promoted")
 
 
 def _models_of(run: Run) -> dict[str, Pretrained]:

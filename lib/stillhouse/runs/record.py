@@ -13,6 +13,7 @@ from stillhouse.store import StorePath
 from stillhouse.store.documents import FORMAT_VERSION, DamagedError, check_version
 
 _LOCATION = {"path", "revision"}
+_OF_THE_OBJECTIVE: Any = {"teacher": _LOCATION, "query_chunk": True, "target_chunk": True}
 _WITHOUT_EFFECT = {
     *("checkpoint_steps", "checkpoint_epochs", "checkpoint_minutes", "keep_checkpoints"),
     *("parallelism", "activation_checkpointing", "micro_batch_tokens", "validation_steps", "validation_rows"),
@@ -86,7 +87,7 @@ def portable_settings(recipe: Recipe) -> dict[str, Any]:
 def _decisive(recipe: Recipe) -> dict[str, Any]:
     """The settings that decide the trained weights, apart from those that name files."""
     model = recipe.model.model_dump(mode="json", exclude=_LOCATION) | {"freeze": sorted(set(recipe.model.freeze))}
-    objective = recipe.objective.model_dump(mode="json", exclude={"teacher": _LOCATION})
+    objective = recipe.objective.model_dump(mode="json", exclude=_OF_THE_OBJECTIVE)
     train = recipe.train.model_dump(mode="json", exclude=_WITHOUT_EFFECT) | {"lr": recipe.lr}
     if not recipe.train.steps:
         train["epochs"] = recipe.train.epochs or 1

@@ -16,21 +16,26 @@ from stillhouse.digests import digest
 from stillhouse.errors import InputError, InterruptionError
 from stillhouse.evaluation.promotion import Promotions, require_not_promoted
 from stillhouse.models.cache import FeatureCache
+from stillhouse.models.embedding import embedding_of
 from stillhouse.models.files import cache_folder, find_model
 from stillhouse.models.hardware import native_precision, pick_device
 from stillhouse.models.loading import Pretrained
+from stillhouse.models.model import Model
 from stillhouse.models.sequence import Sequence
 from stillhouse.models.tuning import lora_targets
 from stillhouse.objectives.distill.teacher import require_same_vocabulary, teacher_sequence, trace_settings
 from stillhouse.ranks.team import Team
 from stillhouse.recipe import Recipe
-from stillhouse.recipe.schema import Distill, OnPolicy, Precision, Source, Taught
+from stillhouse.recipe.schema import Contrastive, Distill, Embedding, OnPolicy, Precision, Source, Taught
 from stillhouse.runs.folder import RunFolder
+from stillhouse.runs.pairs import pair_inspector
 from stillhouse.runs.record import Record, inputs_digest, portable_settings
 from stillhouse.runs.skipped import account_for_skipped
-from stillhouse.store import locate
+from stillhouse.store import StorePath, locate
 from stillhouse.telemetry import log, warn
 from stillhouse.traces.archive import Archive
+from stillhouse.traces.negatives import Negatives
+from stillhouse.traces.vectors import Vectors
 
 
 class Run:
@@ -40,6 +45,7 @@ class Run:
         self.recipe, self.team = recipe, team or Team()
         self.store = locate(recipe.store)
         self.distill = recipe.objective if isinstance(recipe.objective, Distill) else None
+        self.contrastive = recipe.objective if isinstance(recipe.objective, Contrastive) else None
         self.taught = recipe.objective if isinstance(recipe.objective, Taught) else None
         self._accounted: set[tuple[str, int]] = set()
         self._weights: dict[Pretrained, str] = {}
@@ -100,6 +106,25 @@ class Run:
         settings = trace_settings(self.distill, self.teacher.renderer, self.weights(self.teacher), self.precision)
         return Archive(self.store / "traces", settings)
 
+    @cached_property
+    def negatives(self) -> Negatives:
+        """They depend on all of a source's rows, so new data is mined anew. Its old rows' vectors are reused."""
+        assert self.contrastive
+        assert self.contrastive.mine
+        vectors, sources = self.vectors(self.student, self.contrastive), self.train_data.by_source()
+        name = digest(vectors.place.name, self.contrastive.mine.model_dump(), [source.digest for source in sources])
+        return Negatives(self.store / f"traces/{name}")
+
+    def vectors(self, model: Pretrained, settings: Embedding, root: StorePath | None = None) -> Vectors:
+        name = digest(
+            self.weights(model), model.renderer.fingerprint, embedding_of(settings).model_dump(), self.precision
+        )
+        return Vectors((root or self.store / "traces") / name)
+
+    def load(self, model: Pretrained) -> Model:
+        """For scoring, generating and embedding."""
+        return model.load(self.precision, self.cache, self.recipe.train.micro_batch_tokens)
+
     @property
     def train_data(self) -> Dataset:
         return self._split[0]
@@ -118,19 +143,12 @@ class Run:
         return split_off(self.scan("data.train", data.train, self.origin, with_teacher=True), data.eval_share)
 
     def scan(self, key: str, sources: tuple[Source, ...], model: Pretrained, with_teacher: bool) -> Dataset:
-        taught, limit = self.taught if with_teacher else None, self.recipe.data.max_length
-        teacher = self.teacher.renderer if taught else None
-
-        def inspect(sample: Sample) -> Size:
-            sequence = model.renderer.render(sample.student_view(), limit)
-            hinted = self.as_teacher_sees(sample, sequence).slots if taught else ()
-            pictures = {slots.picture.digest: len(slots.positions) for slots in (*hinted, *sequence.slots)}
-            return Size(len(sequence.ids), len(sequence.scored), pictures)
-
-        limits = [(r.fingerprint, r.context_length) for r in (model.renderer, teacher) if r]
-        inspector = Inspector(
-            digest(limits, limit, taught and (self.distill is None, taught.intro, taught.transition)), inspect
-        )
+        taught = self.taught if with_teacher else None
+        if self.contrastive:
+            sources = tuple(source.model_copy(update={"format": "pairs"}) for source in sources)
+            inspector = pair_inspector(model.renderer, self.contrastive, self.recipe.data.max_length)
+        else:
+            inspector = self._inspector(model, taught)
         with self.team.leader_first():
             shelf = Shelf(self.store / "index/data", is_fresh=not self.team.leads)
             # On-policy training needs no answers, but held-out rows do.
@@ -139,6 +157,19 @@ class Run:
             data = Dataset.scan(key, sources, taught is not None, inspector, shelf, web, answers)
         self._require_agreement(f"rows in {key}", data.digest)
         return data
+
+    def _inspector(self, model: Pretrained, taught: Taught | None) -> Inspector:
+        limit, teacher = self.recipe.data.max_length, self.teacher.renderer if taught else None
+
+        def inspect(sample: Sample) -> Size:
+            sequence = model.renderer.render(sample.student_view(), limit)
+            hinted = self.as_teacher_sees(sample, sequence).slots if taught else ()
+            pictures = {slots.picture.digest: len(slots.positions) for slots in (*hinted, *sequence.slots)}
+            return Size(len(sequence.ids), len(sequence.scored), pictures)
+
+        limits = [(r.fingerprint, r.context_length) for r in (model.renderer, teacher) if r]
+        wording = taught and (self.distill is None, taught.intro, taught.transition)
+        return Inspector(digest(limits, limit, wording), inspect)
 
     def as_teacher_sees(self, sample: Sample, students: Sequence) -> Sequence:
         assert self.taught
@@ -163,6 +194,8 @@ class Run:
         return data
 
     def require_something_to_learn(self) -> None:
+        if self.contrastive and self.recipe.train.batch_size == 1 and not self.contrastive.mine:
+            warn("With train.batch_size 1, a row without negatives of its own teaches nothing.")
         only_sees = "language" in self.recipe.model.freeze and "projector" in self.origin.family.idle_without_pictures
         if only_sees and self.origin.family.marker and not any(block.pictured for block in self.train_data.blocks):
             raise InputError("model.freeze holds language and no row has a picture, so nothing would be learnt.")

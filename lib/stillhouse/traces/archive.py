@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stillhouse.background import parallel
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.index import Block, Failure
 from stillhouse.data.plan import WINDOW_ROWS
@@ -19,18 +18,18 @@ from stillhouse.digests import digest
 from stillhouse.errors import InputError, MissingError
 from stillhouse.store import StorePath, read_document, write_document
 from stillhouse.store.documents import DamagedError
-from stillhouse.telemetry import warn
 from stillhouse.traces.shard import Trace, decode, encode
+from stillhouse.traces.tables import Shards
 
 _SPOOLED_SHARDS = 2 * WINDOW_ROWS // BLOCK_ROWS
-_WAY_OUT = "Run `stillhouse collect` with this recipe."
+WAY_OUT = "Run `stillhouse collect` with this recipe."
 
 
-class Archive:
+class Archive(Shards):
     def __init__(self, root: StorePath, settings: dict[str, Any]) -> None:
         """`settings` is everything that decides what a trace holds."""
+        super().__init__(root / digest(settings))
         self.settings = settings
-        self.place = root / digest(settings)
         self._start_spool()
 
     def describe(self) -> None:
@@ -60,20 +59,6 @@ class Archive:
             if entry.path.name.removesuffix(".part") in blocks:
                 entry.path.delete()
 
-    def finished(self, blocks: Collection[str]) -> set[str]:
-        """Those of these digests that have a sound shard."""
-
-        def is_sound(block: str) -> bool:
-            try:
-                self._read(block)
-            except DamagedError as error:
-                warn(f"{error} It is collected again.", on_any_rank=True)
-                return False
-            return True
-
-        present = sorted(self._present(".parquet").intersection(blocks))
-        return {block for block, sound in zip(present, parallel(is_sound, present), strict=True) if sound}
-
     def failures(self, blocks: set[str]) -> dict[str, list[Failure]]:
         """The rows of these blocks that the teacher could not score."""
         documents = {block: read_document(self._failures(block)) for block in self._present(".json") & blocks}
@@ -85,7 +70,7 @@ class Archive:
         if missing := blocks - self._present(".parquet"):
             raise InputError(
                 f"{self.place} lacks the traces of {len(missing):,} of {len(blocks):,} blocks of rows, for "
-                f"this teacher in {self.settings['precision']}. {_WAY_OUT}"
+                f"this teacher in {self.settings['precision']}. {WAY_OUT}"
             )
         return data.without(self.failures(blocks))
 
@@ -99,7 +84,7 @@ class Archive:
         if trace is None or trace.sample != sample.digest() or not np.array_equal(trace.targets, targets):
             raise InputError(
                 f"{sample.origin} has no trace that matches its content and its tokens. "
-                f"Delete {self._shard(block)}. {_WAY_OUT}"
+                f"Delete {self._shard(block)}. {WAY_OUT}"
             )
         return trace
 
@@ -112,24 +97,14 @@ class Archive:
         if len(self._spooled) >= _SPOOLED_SHARDS:
             self._start_spool()
         try:
-            traces = self._read(block)
+            traces = self.read(block)
         except (DamagedError, MissingError) as error:
-            raise InputError(f"{error} {_WAY_OUT}") from error
+            raise InputError(f"{error} {WAY_OUT}") from error
         indices = (self._spool.append(traces[row]) if row in traces else -1 for row in range(BLOCK_ROWS))
         self._spooled[block] = array("i", indices)
 
-    def _read(self, block: str) -> dict[int, Trace]:
+    def read(self, block: str) -> dict[int, Trace]:
         return decode(self._shard(block).read(), self._name(block))
-
-    def _present(self, suffix: str) -> set[str]:
-        names = (entry.path.name for entry in self.place.list())
-        return {name.removesuffix(suffix) for name in names if name.endswith(suffix)}
-
-    def _name(self, block: str) -> str:
-        return f"{self.place.name}/{block}"
-
-    def _shard(self, block: str) -> StorePath:
-        return self.place / f"{block}.parquet"
 
     def _part(self, block: str) -> StorePath:
         return self.place / f"parts/{block}.part"

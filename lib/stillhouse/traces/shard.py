@@ -1,15 +1,13 @@
 """The shard format: one Parquet file for a block of rows, one Parquet row for a sample."""
 
-import io
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from stillhouse.store.documents import FORMAT_VERSION, DamagedError, check_version
+from stillhouse.traces.tables import decoded_table, encode_table
 
 
 @dataclass(frozen=True)
@@ -50,39 +48,20 @@ def estimated_bytes(shards: int, rows: int, tokens: int, top_k: int, temperature
 
 
 def encode(traces: list[Trace], name: str) -> bytes:
-    """`name` says which teacher and block the shard is for, so that a misplaced file is noticed."""
     columns = {
         "position": pa.array([trace.position for trace in traces], pa.int32()),
         "sample": pa.array([bytes.fromhex(trace.sample) for trace in traces], pa.binary(16)),
     }
     for field, kind in _ARRAYS.items():
         columns[field] = pa.array([getattr(trace, field).ravel() for trace in traces], pa.list_(kind))
-    output = io.BytesIO()
-    pq.write_table(
-        pa.table(columns, metadata={"format_version": str(FORMAT_VERSION), "name": name}),
-        output,
-        compression="zstd",
-        compression_level=9,
-        use_dictionary=False,
-        use_byte_stream_split=[f"{field}.list.element" for field in _ARRAYS],
-        write_statistics=False,
-        write_page_checksum=True,
-    )
-    return output.getvalue()
+    split = [f"{field}.list.element" for field in _ARRAYS]
+    return encode_table(columns, name, compression_level=9, use_byte_stream_split=split)
 
 
 def decode(data: bytes, name: str) -> dict[int, Trace]:
     """Traces by position."""
-    try:
-        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(use_threads=False)
-        metadata = table.schema.metadata or {}
-        version, found = int(metadata[b"format_version"]), metadata[b"name"].decode()
-        check_version(version, f"The shard {name}")
-        if found != name:
-            raise DamagedError(f"The shard {name} holds the traces of {found}.")
+    with decoded_table(data, name) as table:
         return {trace.position: trace for trace in (_trace(table, row) for row in range(len(table)))}
-    except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-        raise DamagedError(f"The shard {name} is damaged.") from error
 
 
 def _trace(table: Any, row: int) -> Trace:

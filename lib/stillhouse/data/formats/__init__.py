@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from stillhouse.data.formats import completion, messages, mimicit, plain, sharegpt, thinkmorph
+from stillhouse.data.formats import completion, messages, mimicit, pairs, plain, sharegpt, thinkmorph
 from stillhouse.data.formats.cells import PICTURE_FIELDS, Cells, as_list, looks_like_picture
 from stillhouse.data.media import VIDEO_NAME, Places
 from stillhouse.data.sample import Sample, Text, Turn
@@ -20,6 +20,7 @@ READERS: dict[str, Callable[[Cells, Source], list[Turn]]] = {
     "completion": completion.read,
     "mimicit": mimicit.read,
     "thinkmorph": thinkmorph.read,
+    "pairs": pairs.read,
 }
 _NEEDS: tuple[tuple[str, tuple[str, ...]], ...] = (
     ("plain", ("question", "answer")),
@@ -60,10 +61,10 @@ def parse_row(
             "or set columns: {label: null} on the source to train on them."
         )
     turns = READERS[_given_format(source) or _detect(cells, source)](cells, source)
-    if (system := cells.text("system", source.system or "")) and turns[0].role != "system":
+    if source.format != "pairs" and (system := cells.text("system", source.system or "")) and turns[0].role != "system":
         turns.insert(0, Turn("system", (Text(system),)))
     sample = Sample(tuple(turns), id=str(cells.get("id", cells.get("pid", ""))))
-    _refuse_ignored_pictures(cells, source)
+    (pairs.refuse_ignored_pictures if source.format == "pairs" else _refuse_ignored_pictures)(cells, source)
     if unread is not None:
         unread.update(cells.unread())
     return sample if hints else sample.student_view()
@@ -112,11 +113,12 @@ def _refuse_ignored_pictures(cells: Cells, source: Source) -> None:
 
 
 def check_fields(source: Source, key: str) -> None:
+    fields, pattern = (pairs.FIELDS, r"negative_\d+") if source.format == "pairs" else (_FIELDS, thinkmorph.FIELDS)
     for field, column in source.columns.items():
-        if column is not None and field not in _FIELDS and not re.fullmatch(thinkmorph.FIELDS, field):
+        if column is not None and field not in fields and not re.fullmatch(pattern, field):
             raise InputError(
                 f"{key}.columns: unknown field {field!r}. Our field is the key, and the file's column "
-                f"the value. {suggest(field, _FIELDS)}"
+                f"the value. {suggest(field, fields)}"
             )
 
 
@@ -130,12 +132,14 @@ def check_columns(source: Source, key: str, file: StorePath, columns: Collection
         if column is not None and column.strip().lower() not in present:
             raise InputError(f"{key}.columns.{field}: {file} has no column {column!r}. {listing}")
     present |= {field for field, column in source.columns.items() if column}
-    needs = [need for need in _NEEDS if _given_format(source) in (None, need[0])]
-    for field in _nearest(needs, present.__contains__, source)[1]:
-        if not answers and field in _ANSWERS:
-            continue
-        prompt = f", or give a fixed {key}.prompt" if field in _PROMPTS else ""
-        raise InputError(
-            f"{file} has no column {field!r}. {listing} Name the right one with "
-            f"{key}.columns: {{{field}: ...}}{prompt}."
-        )
+    if source.format == "pairs":
+        lacking = pairs.lacking(present, answers)
+    else:
+        needs = [need for need in _NEEDS if _given_format(source) in (None, need[0])]
+        lacking = [
+            field for field in _nearest(needs, present.__contains__, source)[1] if answers or field not in _ANSWERS
+        ]
+    for field in lacking:
+        prompt = f", or give a fixed {key}.prompt" if field in _PROMPTS and source.format != "pairs" else ""
+        way = f"{key}.columns: {{{field}: ...}}{prompt}" if key.startswith("data.") else f"--column {field}=..."
+        raise InputError(f"{file} has no column {field!r}. {listing} Name the right one with {way}.")

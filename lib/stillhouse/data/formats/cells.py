@@ -44,25 +44,25 @@ class Cells:
 
     def has(self, field: str) -> bool:
         """Whether the cell holds something. Unlike `get`, it does not count as a use."""
-        return not _is_empty(self._cells.get(self._column(field)))
+        return not is_empty(self._cells.get(self.column(field)))
 
     def has_column(self, field: str) -> bool:
-        return self._column(field) in self._cells
+        return self.column(field) in self._cells
 
     def expects_media(self) -> bool:
         return self.has_column("image") or self.has_column("images") or self.has("video") or self.has("videos")
 
     def get(self, field: str, default: Any = None) -> Any:
         """The cell, or the default where it is absent, null, NaN or empty."""
-        column = self._column(field)
+        column = self.column(field)
         self._read.add(column.strip().lower())
         value = self._cells.get(column)
-        return default if _is_empty(value) else value
+        return default if is_empty(value) else value
 
     def unread(self) -> dict[str, Any]:
         """Cells that hold something that nothing asked for, and that the source does not ignore on purpose."""
         unread = ((name, value) for name, value in self._row.items() if name.strip().lower() not in self._read)
-        return {name: value for name, value in unread if not _is_empty(value)}
+        return {name: value for name, value in unread if not is_empty(value)}
 
     def text(self, field: str, default: str | None = None) -> str:
         """Without a default, the cell is required."""
@@ -107,9 +107,9 @@ class Cells:
 
     def _media(self, *fields: str) -> list[Any]:
         values = (value for field in fields for value in as_list(self.get(field, []), "[{"))
-        return [value for value in values if not _is_empty(value)]
+        return [value for value in values if not is_empty(value)]
 
-    def _column(self, field: str) -> str:
+    def column(self, field: str) -> str:
         column = self._columns.get(field, field)
         # With {teacher_images: images}, the student must not get that column under its own name.
         taken = field in PICTURE_FIELDS and field not in self._columns and field in self._taken
@@ -118,7 +118,7 @@ class Cells:
         return column if column in self._cells else column.strip().lower()
 
 
-def _is_empty(value: Any) -> bool:
+def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value in (None, [], {"bytes": None, "path": None}) or (isinstance(value, float) and math.isnan(value))

@@ -1,0 +1,34 @@
+"""Generated answers against the rows' references."""
+
+from collections.abc import Iterator, Mapping
+
+from stillhouse.data.dataset import Dataset
+from stillhouse.data.sample import Sample
+from stillhouse.evaluation import scoring
+from stillhouse.evaluation.metrics import Graded, Mark, Sums
+from stillhouse.evaluation.results import Result, Results
+from stillhouse.recipe.schema import Evaluate
+
+
+def graded_rows(stored: Mapping[str, Results], data: Dataset, settings: Evaluate) -> Iterator[Graded]:
+    for block, samples in data.read():
+        for sample, *results in zip(samples, *(each.read(block) for each in stored.values()), strict=True):
+            yield grade(sample, dict(zip(stored, results, strict=True)), settings)
+
+
+def grade(sample: Sample, results: Mapping[str, Result], settings: Evaluate) -> Graded:
+    *_, question, reference = (turn.text for turn in sample.student_view().turns)
+    marks = {
+        role: _mark(result, *scoring.grade(result.output, reference, question, settings.numeric_tolerance))
+        for role, result in results.items()
+    }
+    return Graded(sample, {"question": question, "reference": reference}, marks)
+
+
+def _mark(result: Result, answer: str | None, correct: bool) -> Mark:
+    sums: Sums = {"accuracy": (correct, 1), "parse_rate": (answer is not None, 1)}
+    sums |= {"cut_off_rate": (not result.finished, 1), "loss": (result.loss, result.tokens)}
+    if result.kl is not None and result.answer_kl is not None:
+        sums |= {"kl": (result.kl, result.tokens), "answer_kl": (result.answer_kl, result.answer_tokens)}
+    line = {"output": result.output, "answer": answer, "correct": correct}
+    return Mark(line | {"finished": result.finished, "loss": result.loss / result.tokens}, sums)

@@ -1,0 +1,1 @@
+"""Contrastive training: queries move towards their targets, and away from all others in the step."""

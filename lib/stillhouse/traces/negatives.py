@@ -1,0 +1,80 @@
+"""Mined negatives. A shard holds their text and pictures, so that training reads no other part of the data."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import pyarrow as pa
+
+from stillhouse.data.dataset import Dataset
+from stillhouse.data.images import Picture
+from stillhouse.data.plan import WINDOW_ROWS
+from stillhouse.data.sample import Image, Part, Sample, Text, Turn
+from stillhouse.data.spool import Spool
+from stillhouse.data.tables import BLOCK_ROWS
+from stillhouse.errors import InputError, MissingError
+from stillhouse.store import StorePath
+from stillhouse.store.documents import DamagedError
+from stillhouse.traces.archive import WAY_OUT
+from stillhouse.traces.tables import Shards, decoded_table, encode_table
+
+ByPosition = Mapping[int, list[Turn]]
+_PARTS = pa.list_(pa.struct({"text": pa.string(), "image": pa.binary()}))
+
+
+class Negatives(Shards):
+    def __init__(self, place: StorePath) -> None:
+        super().__init__(place)
+        self._spool, self._spooled = Spool[list[Turn]](), lru_cache(None)(self._spool_shard)
+
+    def write(self, block: str, negatives: ByPosition) -> None:
+        """A line for each distinct negative, with the rows that it is for."""
+        items = {item.key: item for of_row in negatives.values() for item in of_row}
+        users: dict[str, list[int]] = {key: [] for key in items}
+        for position, of_row in negatives.items():
+            for item in of_row:
+                users[item.key].append(position)
+        parts = [list(map(_stored, item.parts)) for item in items.values()]
+        columns = {"positions": pa.array(users.values(), pa.list_(pa.int32())), "parts": pa.array(parts, _PARTS)}
+        self._shard(block).write(encode_table(columns, self._name(block)))
+
+    def read(self, block: str) -> ByPosition:
+        negatives: dict[int, list[Turn]] = {}
+        with decoded_table(self._shard(block).read(), self._name(block)) as table:
+            for line in table.to_pylist():
+                item = Turn("negative", tuple(map(_restored, line["parts"])))
+                for position in line["positions"]:
+                    negatives.setdefault(position, []).append(item)
+        return negatives
+
+    def require_all(self, data: Dataset) -> None:
+        blocks = {block.digest for block in data.blocks}
+        if missing := blocks - self._present(".parquet"):
+            raise InputError(
+                f"{self.place} lacks the negatives of {len(missing):,} of {len(blocks):,} blocks. {WAY_OUT}"
+            )
+
+    def added_to(self, sample: Sample) -> Sample:
+        """Training picks rows from many shards at a time, so those wait on disk and not in memory."""
+        if self._spooled.cache_info().currsize >= 2 * WINDOW_ROWS // BLOCK_ROWS:
+            self._spool = Spool()
+            self._spooled.cache_clear()
+        mined = self._spool[self._spooled(sample.origin.block) + sample.origin.position]
+        return replace(sample, turns=(*sample.turns, *mined))
+
+    def _spool_shard(self, block: str) -> int:
+        """Returns the index of its first row."""
+        try:
+            negatives = self.read(block)
+        except (DamagedError, MissingError) as error:
+            raise InputError(f"{error} {WAY_OUT}") from error
+        return min(self._spool.append(negatives.get(position, [])) for position in range(BLOCK_ROWS))
+
+
+def _stored(part: Part) -> dict[str, Any]:
+    return {"text": part.text} if isinstance(part, Text) else {"image": part.picture.data}
+
+
+def _restored(part: dict[str, Any]) -> Part:
+    return Text(part["text"]) if part["image"] is None else Image(Picture(part["image"]))
