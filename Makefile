@@ -33,18 +33,18 @@ k8s: install
 	done
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not cluster and not release and not chaos and not node and not ranks' $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'not cluster and not release and not chaos and not node and not ranks' $(ARGS)
 
 test-ranks: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'ranks and not cluster' $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'ranks and not cluster' $(ARGS)
 
 # Needs minio, etcd, kube-apiserver, kubectl, Prometheus, its Pushgateway and actionlint on PATH.
 test-cluster: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m cluster $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m cluster $(ARGS)
 
 # Needs chromium on PATH, and downloads five small models.
 test-release: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m release $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m release $(ARGS)
 
 # Needs root, 40 GB of disk and the programs that docs/architecture.md lists.
 test-node: install

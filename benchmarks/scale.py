@@ -87,7 +87,8 @@ class Bench:
         self.report_sigterm("whole", log, seconds)
 
     def default_checkpoints(self) -> None:
-        data = workloads.write(self.rows[:16], self.folder / "sixteen.parquet")
+        """Steps of four rows are shorter than real ones, so checkpoints take a larger share than they would."""
+        data = workloads.write(self.rows[:4], self.folder / "four.parquet")
         log, seconds = self.terminate(self.recipe("lora", SMOLVLM | {"lora": {}}, data, steps=999), "stepped", 103, 1)
         lines = _metrics("lora")
         interval = 100 * statistics.median(line["seconds"] for line in lines)

@@ -20,6 +20,7 @@ _CONTEXT.set_forkserver_preload(
         *("transformers.models.idefics3.modeling_idefics3", "transformers.models.llama.modeling_llama"),
         *(f"transformers.models.idefics3.{kind}_idefics3" for kind in ("processing", "image_processing")),
         *("stillhouse.store.s3", "tests.support.ranks", "pandas"),  # pyarrow imports pandas if it is there.
+        *("pytest", "tests.support.rows", "tests.support.warm"),
     ]
 )
 
