@@ -28,6 +28,7 @@ def test_the_figures_equal_dense_ones_for_each_source(project):
     page = (project.run_folder() / "diagnosis.html").read_text()
     assert page.count("<mark ") == len(torch.cat(shifts))
     assert "<answer>" not in page
+    assert ">a: The " in page
     assert "The hints move the teacher" in output
     assert "train:    not started" in project("status", "data.train=[a.jsonl, b.jsonl]")
 

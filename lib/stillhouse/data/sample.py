@@ -1,6 +1,6 @@
 """A sample: turns of parts, some of which the teacher alone sees."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -113,16 +113,14 @@ class Sample:
         hints = tuple(part for part in reply.parts if part.privileged)
         return self._with([*earlier, Turn(question.role, question.parts + hints), self.student_view().turns[-1]])
 
-    def with_noise_for_hints(self) -> "Sample":
-        return self._with_hints(lambda part: Image(Noise(part.picture), True) if isinstance(part, Image) else part)
-
     def with_empty_hints(self) -> "Sample":
         """Noise for the pictures, and nothing for the text."""
-        return self.with_noise_for_hints()._with_hints(lambda part: Text("", True) if isinstance(part, Text) else part)
 
-    def _with_hints(self, change: Callable[[Part], Part]) -> "Sample":
+        def emptied(part: Part) -> Part:
+            return Image(Noise(part.picture), True) if isinstance(part, Image) else Text("", True)
+
         return self._with(
-            replace(t, parts=tuple(change(p) if p.privileged else p for p in t.parts)) for t in self.turns
+            replace(t, parts=tuple(emptied(p) if p.privileged else p for p in t.parts)) for t in self.turns
         )
 
     def _with(self, turns: Iterable[Turn]) -> "Sample":

@@ -147,6 +147,9 @@ def test_noise_takes_the_place_of_the_hints_alone(project):
     assert [isinstance(slots.picture, Noise) for slots in noisy.slots] == [False, True]
     [pixels] = model.pack([noisy]).media[1].tensor
     assert (float(pixels.mean()), float(pixels.std())) == pytest.approx((0, 1), abs=0.05)
+    project.write("train.jsonl", [{"question": "what?", "teacher_text": "it is green"}])
+    [row] = samples_of(project.open(objective(noise=True)))
+    assert "green" not in model.renderer.decode(teacher_prompt(model.renderer, run.taught, row).ids)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ class _Row:
 
 def teacher_prompt(renderer: Renderer, settings: OnPolicy, row: Sample) -> Sequence:
     view = row.with_hints_before_reply()
-    view = view.with_noise_for_hints() if settings.noise else view
+    view = view.with_empty_hints() if settings.noise else view
     return renderer.render(view.teacher_view(settings.intro, settings.transition)).prompt()
 
 
