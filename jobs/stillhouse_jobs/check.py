@@ -36,7 +36,7 @@ def check(run: Run) -> None:
     if run.contrastive:
         say(f"\n{sample.origin}. Pooled tokens are between ⟦ and ⟧.")
         for item in sample.turns[:3]:
-            sequence = render_item(renderer, run.contrastive, item)
+            sequence = render_item(renderer, run.embedding, item)
             _show(f"The {item.role} is", renderer, sequence.ids[:-1], sequence.scored)
     else:
         _show_conversation(run, sample)

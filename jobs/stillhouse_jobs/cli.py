@@ -196,6 +196,7 @@ def embed(
         list[str] | None,
         typer.Option("--column", "-c", metavar="FIELD=COLUMN", help="Such as query=caption. Repeatable."),
     ] = None,
+    prompt: Annotated[str | None, typer.Option(help="The instruction for queries that have none.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Write each row's query and target as vectors, with a model that was trained for retrieval."""
@@ -204,7 +205,7 @@ def embed(
     named = _named(model, overrides)
     from stillhouse_jobs.embed import embed
 
-    embed(named, data, output, dict(each.split("=", 1) for each in column or ()))
+    embed(named, data, output, dict(each.split("=", 1) for each in column or ()), prompt)
 
 
 def _named(model: str, overrides: list[str] | None) -> Recipe | str:

@@ -33,21 +33,27 @@ _SCHEMA = pa.schema(
 _BLOCKS_IN_A_GROUP = 64
 
 
-def embed(named: Recipe | str, data: str, output: str, columns: dict[str, Any]) -> None:
+def embed(named: Recipe | str, data: str, output: str, columns: dict[str, Any], prompt: str | None) -> None:
     """`columns` maps our fields to the file's columns."""
     place = _place(output)
     if place.exists():
         raise InputError(f"{place} exists already. Delete it, or name another file.")
     pretrained = find_named(named)
-    if not (settings := embedding.exported_settings(pretrained.files)):
+    if not (exported := embedding.exported_settings(pretrained.files)):
         raise InputError(f"{pretrained.files.path} was not trained with objective.kind contrastive.")
-    source = Source(path=data if "://" in data else str(Path(data).resolve()), format="pairs", columns=columns)
+    settings, path = exported.embedding(), data if "://" in data else str(Path(data).resolve())
+    source = Source(path=path, format="pairs", columns=columns, prompt=prompt)
     shelf = LocalPath(cache_folder() / "index")
     web = Web(named.data.web_hosts, locate(named.store) / "web") if isinstance(named, Recipe) else None
     inspector = pair_inspector(pretrained.renderer, settings, None)
     rows = Dataset.scan("DATA", [source], False, inspector, Shelf(shelf), web, answers=False)
     for file, failure in rows.failures[:1]:
         raise InputError(f"{len(rows.failures):,} rows cannot be used. {file}, row {failure.row}: {failure.reason}")
+    if exported.instructions and prompt is None and next(rows.samples()).turns[0].role == "query":
+        raise InputError(
+            f"The model's queries were trained with a prompt: {', '.join(map(repr, exported.instructions))}. "
+            "Give it with --prompt, or do without by --prompt ''."
+        )
 
     with tempfile.NamedTemporaryFile() as scratch, load_named(pretrained) as model:
         with pq.ParquetWriter(scratch.name, _SCHEMA) as writer, progress("Embedding", len(rows)) as advance:

@@ -12,7 +12,7 @@ from stillhouse.recipe.schema import Contrastive
 from stillhouse.runs.run import Run
 from stillhouse.runs.sharing import own_blocks, pending_blocks
 from stillhouse.runs.vectors import store_vectors
-from stillhouse.telemetry import log, progress
+from stillhouse.telemetry import log, progress, warn
 from stillhouse.traces.vectors import Vectors
 
 
@@ -21,12 +21,14 @@ def mine_negatives(run: Run, settings: Contrastive) -> None:
     if not (pending := pending_blocks(team, data, negatives.finished)):
         log(f"Nothing to collect: the negatives of all {len(data):,} rows are in {negatives.place}.")
     else:
-        vectors, load = run.vectors(run.student, settings), partial(run.load, run.student)
-        store_vectors(team, "Embedding", load, settings, data, vectors)
+        vectors, load = run.vectors(run.student, run.embedding), partial(run.load, run.student)
+        store_vectors(team, "Embedding", load, run.embedding, data, vectors)
         with out_of_memory_advice("A source's targets must fit on the device as vectors. Split the source."):
             counts = _mine_share(run, settings, data, own_blocks(team, data, pending), vectors)
         rows, found = map(sum, zip(*team.gather(counts), strict=True))
         log(f"Mined {found:,} negatives for {rows:,} rows into {negatives.place}.")
+        if not found:
+            warn("No wrong target scored low enough to be mined. Lower objective.mine.margin.")
     if team.leads:
         run.folder.note_progress("collect", len(data), len(data), traces=negatives.place.below(run.store))
 
@@ -35,7 +37,7 @@ def _mine_share(run: Run, settings: Contrastive, data: Dataset, blocks: set[str]
     """Returns the numbers of rows and of negatives. A block that several sources have is mined in the first."""
     assert settings.mine
     rows = found = 0
-    with progress("Mining", data.rows_in(blocks)) as advance:
+    with progress("Mining", len(data)) as advance:
         for source in data.by_source():
             if not (here := blocks & {block.digest for block in source.blocks}):
                 continue
@@ -45,5 +47,7 @@ def _mine_share(run: Run, settings: Contrastive, data: Dataset, blocks: set[str]
                 mined = mine(samples, vectors.read(block.digest), pool, matrix, settings.mine)
                 run.negatives.write(block.digest, dict(zip(block.positions, mined, strict=True)))
                 rows, found = rows + len(samples), found + sum(map(len, mined))
-                advance(len(samples))
+                advance(0, at_least=run.team.count("mined", len(samples)))
+        run.team.meet()
+        advance(0, at_least=len(data))
     return rows, found

@@ -7,7 +7,7 @@ from stillhouse.engine.loop import Training
 from stillhouse.engine.objective import Objective
 from stillhouse.engine.parallelism import choose_spread
 from stillhouse.evaluation.validation import Validation
-from stillhouse.models.embedding import SETTINGS_FILE, encode_settings
+from stillhouse.models.embedding import Exported
 from stillhouse.models.export import export
 from stillhouse.models.hardware import out_of_memory_advice
 from stillhouse.models.model import Model
@@ -53,21 +53,33 @@ def train(run: Run) -> None:
         training.run(
             Checkpoints(folder.checkpoints, recipe.train.keep_checkpoints, team, partial(run.bind, record)),
             partial(folder.note_training, training.steps),
-            Validation(model, held_out, recipe, team, folder.validation) if held_out else None,
+            Validation(model, held_out, recipe, team, folder.validation, run.embedding if run.contrastive else None)
+            if held_out
+            else None,
         )
         del training, objective  # The export needs the optimiser's memory.
         model.placement.bring_to_leader(model.network)
 
-    more = {SETTINGS_FILE: encode_settings(run.contrastive)} if run.contrastive else {}
+    more = _beside_the_model(run)
     team.decide(lambda: export(model, run.student.files, folder.model, folder.adapter, more))
     log(f"The model is in {folder.model}.")
+
+
+def _beside_the_model(run: Run) -> dict[str, bytes]:
+    if not run.contrastive:
+        return {}
+    instructions = sorted({source.prompt for source in run.recipe.data.train if source.prompt})
+    facts = {"temperature": run.contrastive.temperature, "instructions": instructions}
+    return Exported.model_validate(run.embedding.model_dump() | facts).files()
 
 
 def objective_for(run: Run, model: Model) -> Objective:
     if run.distill:
         return DistillObjective(model, run.distill, run.archive)
     if run.contrastive:
-        return ContrastiveObjective(model, run.contrastive, run.negatives if run.contrastive.mine else None)
+        return ContrastiveObjective(
+            model, run.contrastive, run.embedding, run.negatives if run.contrastive.mine else None
+        )
     if not run.taught:
         return SftObjective(model)
     if run.taught.other_model:

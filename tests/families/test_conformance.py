@@ -192,7 +192,7 @@ def test_a_vector_is_the_state_before_the_stock_models_head_and_grad_cache_keeps
     case.project.write("pairs.jsonl", pairs)
     settings = ["objective={kind: contrastive, temperature: 0.5}", "data={train: pairs.jsonl}", "model.freeze=[]"]
     run, reference = case.open(*settings), case.reference()
-    sequences = [render_item(run.student.renderer, run.contrastive, row.turns[0]) for row in samples_of(run)]
+    sequences = [render_item(run.student.renderer, run.embedding, row.turns[0]) for row in samples_of(run)]
     for row, sequence, logits in zip(rows, sequences, logits_of(run.load(run.student), sequences), strict=True):
         assert sequence.ids[:-1].tolist() == reference.ids(row, -1)
         torch.testing.assert_close(logits, reference.logits(row)[sequence.scored], rtol=1e-4, atol=1e-4)

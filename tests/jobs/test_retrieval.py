@@ -77,7 +77,7 @@ def test_the_report_embed_and_the_manuals_snippet_agree_with_the_stock_model(pai
 def test_it_learns_and_the_gate_and_promotion_work(pairs):
     colours = ["red", "green", "blue", "black"]
     pairs.write("train.jsonl", [{"query": c, "target": inline(png(n))} for n, c in enumerate(colours)])
-    settings = ["data.eval=train.jsonl", "evaluate={gate: {metric: precision_at_1, min: 1}, promote_to: best}"]
+    settings = ["data.eval=train.jsonl", "evaluate={gate: {min: 1}, promote_to: best}"]
     pairs("run", *settings, "train={steps: 40, batch_size: 4, lr: 0.01}", "objective.temperature=0.1")
     assert pairs.report()["metrics"]["base"]["precision_at_1"] < 1
     assert "Nothing to evaluate" in pairs(
@@ -187,10 +187,38 @@ def test_embed_takes_one_side_and_refuses_what_would_lose_data(pairs):
     assert not (pairs.folder / "vectors.parquet").exists()
 
 
+def test_a_second_run_keeps_the_first_ones_pooling_and_prompts_and_embed_asks_for_the_instruction(pairs):
+    first = "objective={kind: contrastive, pooling: mean, query_prompt: 'is ', target_prompt: 'red '}"
+    pairs("train", "name=first", "train.epochs=1", first)
+    start = f"model.path={pairs.run_folder('first') / 'model'}"
+    pairs("train", start, "train.epochs=1", "objective.target_prompt=''", "data.train.0.prompt=what")
+    saved = json.loads((pairs.run_folder() / "model/embedding.json").read_text())
+    assert [saved[key] for key in ("pooling", "query_prompt", "target_prompt")] == ["mean", "is ", ""]
+    pairs.write("eval.jsonl", [{"query": "blue"}])
+    assert "trained with a prompt: 'what'" in embedded(pairs, expect=2)
+    expected = stock_vector(*stock(pairs.run_folder() / "model"), "is what\nblue", pooling="mean")
+    np.testing.assert_allclose(embedded(pairs, "--prompt", "what")["query"][0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("file", ["train.jsonl", "eval.jsonl"])
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"query": query, "target": "a", "negative": "a"} for query in "bc"], "no target is ever wrong"),
+        ([{"query": "a", "target": target} for target in "bc"], "no target is ever wrong"),
+        ([{"query": "a", "target": "b", "candidates": ["b"]}], "no candidate but its own target"),
+    ],
+)
+def test_rows_that_could_only_score_full_marks_are_refused_before_training(pairs, file, rows, message):
+    pairs.write(file, rows)
+    assert message in pairs("run", expect=2)
+    assert not (pairs.run_folder() / "checkpoints").exists()
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("evaluate.gate.min=0.5", "Use one of precision_at_1"),
+        ("evaluate.gate={metric: accuracy, min: 0.5}", "Use one of precision_at_1"),
         ("data.train.0.system=hello", "data.train.0.system does not suit"),
         ("data.max_length=12", "data.max_length is 12"),
     ],

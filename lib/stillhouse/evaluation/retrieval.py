@@ -70,7 +70,7 @@ def _mark(scores: Matrix, is_right: NDArray[np.bool_], among: NDArray[np.int64],
     members = [pool.members[number] for number in among[best]]
     retrieved = list(map(_described, members, scores[best].tolist(), is_right[best].tolist()))
     line = {"rank": int(ranks[0]), "correct": bool(ranks[0] == 1), "retrieved": retrieved}
-    return Mark(line, sums_of(ranks), tuple(member.item for member in members))
+    return Mark(line, sums_of(ranks) | {"candidates": (len(among), 1)}, tuple(member.item for member in members))
 
 
 def _described(member: Member, score: float, is_right: bool) -> dict[str, Any]:

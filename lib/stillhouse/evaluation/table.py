@@ -11,6 +11,7 @@ _ROWS = (
     ("recall_at_10", "Recall@10", "{:.1%}"),
     ("mrr", "MRR", "{:.3f}"),
     ("ndcg_at_10", "nDCG@10", "{:.3f}"),
+    ("candidates", "Ranked among", "{:,.0f}"),
     ("parse_rate", "Parse rate", "{:.1%}"),
     ("cut_off_rate", "Cut off", "{:.1%}"),
     ("loss", "Held-out loss", "{:.3f}"),

@@ -15,28 +15,32 @@ from stillhouse.evaluation.examine import results_of
 from stillhouse.evaluation.metrics import Graded, Metrics, export_scores, headline
 from stillhouse.evaluation.results import Result
 from stillhouse.evaluation.summary import summarise
-from stillhouse.models.embedding import embed
+from stillhouse.models.embedding import Embedding, embed
 from stillhouse.models.model import Model
 from stillhouse.ranks.team import Team
 from stillhouse.recipe import Recipe
-from stillhouse.recipe.schema import Embedding
 from stillhouse.store import StorePath
 from stillhouse.telemetry import log
 
 
 class Validation:
     def __init__(
-        self, model: Model, data: Dataset, recipe: Recipe, team: Team, place: Callable[[int], StorePath]
+        self,
+        model: Model,
+        data: Dataset,
+        recipe: Recipe,
+        team: Team,
+        place: Callable[[int], StorePath],
+        embedding: Embedding | None,
     ) -> None:
         """`place` names the file for a step's predictions. The rows are taken from each source in turn."""
         self._model, self._recipe, self._team, self._place = model, recipe, team, place
-        rows = recipe.train.validation_rows
+        self._embedding, rows = embedding, recipe.train.validation_rows
         self._samples = _in_turn([list(islice(source.samples(), rows)) for source in data.by_source()])[:rows]
 
     def __call__(self, step: int) -> Callable[[], Metrics]:
         """Do this rank's share. The function that it returns waits for all ranks."""
-        objective = self._recipe.objective
-        rows = self._retrieve(objective) if isinstance(objective, Embedding) else self._answer()
+        rows = self._retrieve(self._embedding) if self._embedding else self._answer()
         return lambda: self._conclude(step, rows())
 
     def _answer(self) -> Callable[[], Iterator[Graded]]:

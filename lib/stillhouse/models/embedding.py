@@ -1,11 +1,10 @@
 """A query or a target to one vector of length 1."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 import torch
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -17,30 +16,50 @@ from stillhouse.models.model import Model
 from stillhouse.models.pack import Pack
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
-from stillhouse.recipe.schema import Contrastive, Embedding
+from stillhouse.recipe.schema import Contrastive, Pooling
 from stillhouse.store import LocalPath, read_document
 from stillhouse.store.documents import encode_document
 
-SETTINGS_FILE = "embedding.json"
+_SETTINGS_FILE = "embedding.json"
 
 
-def embedding_of(settings: Embedding) -> Embedding:
-    """Only what decides a vector."""
-    return Embedding.model_validate(settings.model_dump(include=set(Embedding.model_fields)))
+class Embedding(BaseModel, frozen=True):
+    """How a model makes its vectors."""
+
+    pooling: Pooling = "last"
+    query_prompt: str = ""
+    target_prompt: str = ""
+
+    def changed_by(self, settings: Contrastive) -> "Embedding":
+        return self.model_copy(update=settings.model_dump(include=set(Embedding.model_fields), exclude_none=True))
 
 
-def encode_settings(settings: Contrastive) -> bytes:
-    return encode_document(embedding_of(settings).model_dump() | {"temperature": settings.temperature})
+class Exported(Embedding, frozen=True):
+    """What an export keeps."""
+
+    temperature: float
+    instructions: list[str]
+    """The `prompt` of each training source that had one."""
+
+    def embedding(self) -> Embedding:
+        return Embedding.model_validate(self.model_dump())
+
+    def files(self) -> dict[str, bytes]:
+        return {_SETTINGS_FILE: encode_document(self.model_dump())}
 
 
-def exported_settings(files: ModelFiles) -> Embedding | None:
+def exported_settings(files: ModelFiles) -> Exported | None:
     """None unless the model was trained to embed."""
-    if (document := read_document(LocalPath(Path(files.folder(weights=False), SETTINGS_FILE)))) is None:
+    if (document := read_document(LocalPath(files.folder(weights=False) / _SETTINGS_FILE))) is None:
         return None
     try:
-        return Embedding.model_validate({key: document[key] for key in Embedding.model_fields})
-    except (KeyError, ValidationError) as error:
-        raise InputError(f"{files.key}: the {SETTINGS_FILE} in {files.path} is damaged.") from error
+        return Exported.model_validate(document)
+    except ValidationError as error:
+        raise InputError(f"{files.key}: the {_SETTINGS_FILE} in {files.path} is damaged.") from error
+
+
+def own_embedding(files: ModelFiles, default: Embedding) -> Embedding:
+    return exported.embedding() if (exported := exported_settings(files)) else default
 
 
 def render_item(renderer: Renderer, settings: Embedding, item: Turn, max_length: int | None = None) -> Sequence:

@@ -25,7 +25,7 @@ from stillhouse.models.placement import Placement
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.tuning import freeze_head, make_trainable
 from stillhouse.models.weights import WeightsError
-from stillhouse.recipe.schema import Embedding, Precision, Recipe
+from stillhouse.recipe.schema import Contrastive, Precision, Recipe
 from stillhouse.telemetry import log, warn
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -90,7 +90,7 @@ class Pretrained:
         """Choose what trains and what is recomputed. Returns peft's wrapper, if there are adapters."""
         train = recipe.train
         adapters = make_trainable(network, self.family, recipe.model, train.seed)
-        if isinstance(recipe.objective, Embedding):
+        if isinstance(recipe.objective, Contrastive):
             freeze_head(network)
         if train.activation_checkpointing:
             with self._explained():

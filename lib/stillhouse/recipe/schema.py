@@ -11,6 +11,8 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     Tag,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -19,6 +21,7 @@ from stillhouse.recipe.section import Location, Section
 
 Group = Literal["vision", "audio", "projector", "language"]
 Precision = Literal["bfloat16", "float16", "float32"]
+Pooling = Literal["last", "mean"]
 Parallelism = Literal["replicated", "sharded", "hybrid"]
 RetrievalMetric = Literal["precision_at_1", "recall_at_5", "recall_at_10", "mrr", "ndcg_at_10"]
 Metric = Literal["accuracy", "parse_rate", "loss", "kl", "answer_kl", "kl_closed", "answer_kl_closed", RetrievalMetric]
@@ -227,24 +230,20 @@ class OnPolicy(Taught):
         return self
 
 
-class Embedding(Section):
-    """How a model turns a query or a target into a vector."""
-
-    pooling: Literal["last", "mean"] = "last"
-    query_prompt: str = ""
-    target_prompt: str = ""
-
-
 class Mining(Section):
     negatives: Annotated[int, Field(ge=1, le=1024)] = 4
     margin: Annotated[float, Field(ge=0, lt=2)] = 0.0
     """How far below the row's own target a negative's cosine must lie."""
 
 
-class Contrastive(Embedding):
+class Contrastive(Section):
     """Tell each query's target from all other targets and negatives in the step."""
 
     kind: Literal["contrastive"]
+    pooling: Pooling | None = None
+    query_prompt: str | None = None
+    target_prompt: str | None = None
+    """Each of these three is by default the starting model's own."""
     temperature: PositiveFloat = 0.02
     symmetric: bool = False
     hardness: NonNegativeFloat = 0.0
@@ -344,6 +343,14 @@ class Recipe(Section):
     evaluate: Evaluate = Evaluate()
     cache: Cache = Cache()
     cluster: Cluster = Cluster()
+
+    @field_validator("evaluate", mode="before")
+    @classmethod
+    def retrieval_has_no_accuracy(cls, values: Any, known: ValidationInfo) -> Any:
+        gate = values.get("gate") if isinstance(values, dict) else None
+        if isinstance(gate, dict) and isinstance(known.data.get("objective"), Contrastive):
+            return values | {"gate": {"metric": "precision_at_1"} | gate}
+        return values
 
     @model_validator(mode="after")
     def gate_can_be_judged(self) -> Self:

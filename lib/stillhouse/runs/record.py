@@ -68,7 +68,7 @@ class Record:
     def _refusal(self, change: str) -> InputError:
         return InputError(
             f"The run {self.recipe.name!r} has already trained, but {change}. Undo that, or start "
-            "another run with --set name=..., which reuses the traces."
+            "another run with --set name=..., which reuses any traces."
         )
 
 

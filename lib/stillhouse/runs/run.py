@@ -16,7 +16,7 @@ from stillhouse.digests import digest
 from stillhouse.errors import InputError, InterruptionError
 from stillhouse.evaluation.promotion import Promotions, require_not_promoted
 from stillhouse.models.cache import FeatureCache
-from stillhouse.models.embedding import embedding_of
+from stillhouse.models.embedding import Embedding, own_embedding
 from stillhouse.models.files import cache_folder, find_model
 from stillhouse.models.hardware import native_precision, pick_device
 from stillhouse.models.loading import Pretrained
@@ -26,9 +26,9 @@ from stillhouse.models.tuning import lora_targets
 from stillhouse.objectives.distill.teacher import require_same_vocabulary, teacher_sequence, trace_settings
 from stillhouse.ranks.team import Team
 from stillhouse.recipe import Recipe
-from stillhouse.recipe.schema import Contrastive, Distill, Embedding, OnPolicy, Precision, Source, Taught
+from stillhouse.recipe.schema import Contrastive, Distill, OnPolicy, Precision, Source, Taught
 from stillhouse.runs.folder import RunFolder
-from stillhouse.runs.pairs import pair_inspector
+from stillhouse.runs.pairs import pair_inspector, require_wrong_targets
 from stillhouse.runs.record import Record, inputs_digest, portable_settings
 from stillhouse.runs.skipped import account_for_skipped
 from stillhouse.store import StorePath, locate
@@ -111,14 +111,21 @@ class Run:
         """They depend on all of a source's rows, so new data is mined anew. Its old rows' vectors are reused."""
         assert self.contrastive
         assert self.contrastive.mine
-        vectors, sources = self.vectors(self.student, self.contrastive), self.train_data.by_source()
+        vectors, sources = self.vectors(self.student, self.embedding), self.train_data.by_source()
         name = digest(vectors.place.name, self.contrastive.mine.model_dump(), [source.digest for source in sources])
         return Negatives(self.store / f"traces/{name}")
 
+    @cached_property
+    def embedding(self) -> Embedding:
+        """What the run trains with."""
+        return self._embedding_from(self.student)
+
+    def _embedding_from(self, model: Pretrained) -> Embedding:
+        assert self.contrastive
+        return own_embedding(model.files, Embedding()).changed_by(self.contrastive)
+
     def vectors(self, model: Pretrained, settings: Embedding, root: StorePath | None = None) -> Vectors:
-        name = digest(
-            self.weights(model), model.renderer.fingerprint, embedding_of(settings).model_dump(), self.precision
-        )
+        name = digest(self.weights(model), model.renderer.fingerprint, settings.model_dump(), self.precision)
         return Vectors((root or self.store / "traces") / name)
 
     def load(self, model: Pretrained) -> Model:
@@ -146,7 +153,7 @@ class Run:
         taught = self.taught if with_teacher else None
         if self.contrastive:
             sources = tuple(source.model_copy(update={"format": "pairs"}) for source in sources)
-            inspector = pair_inspector(model.renderer, self.contrastive, self.recipe.data.max_length)
+            inspector = pair_inspector(model.renderer, self._embedding_from(model), self.recipe.data.max_length)
         else:
             inspector = self._inspector(model, taught)
         with self.team.leader_first():
@@ -191,6 +198,9 @@ class Run:
             with nullcontext() if alone else self.team.leader_first():
                 account_for_skipped(data, budget, listing, writes=alone or self.team.leads)
             self._accounted.add(state)
+            if self.contrastive:  # A step mixes the sources, but each is evaluated alone.
+                for rows in [data] if data.key == "data.train" else data.by_source():
+                    require_wrong_targets(rows)
         return data
 
     def require_something_to_learn(self) -> None:

@@ -11,10 +11,9 @@ from stillhouse.evaluation import answers, retrieval
 from stillhouse.evaluation.examine import Candidate, examine
 from stillhouse.evaluation.metrics import Graded
 from stillhouse.evaluation.results import Results
-from stillhouse.models.embedding import exported_settings
+from stillhouse.models.embedding import Embedding, own_embedding
 from stillhouse.models.hardware import out_of_memory_advice
 from stillhouse.models.loading import Pretrained
-from stillhouse.recipe.schema import Embedding
 from stillhouse.runs.run import Run
 from stillhouse.runs.sharing import own_blocks, pending_blocks
 from stillhouse.runs.vectors import store_vectors
@@ -79,5 +78,4 @@ class Retrieving:
 
     def _settings(self, role: str) -> Embedding:
         """A model that was trained to embed keeps its own pooling and prompts."""
-        assert self.run.contrastive
-        return exported_settings(self.models[role].files) or self.run.contrastive
+        return own_embedding(self.models[role].files, self.run.embedding)

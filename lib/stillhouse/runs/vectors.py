@@ -6,12 +6,11 @@ from stillhouse.background import prefetch
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.pool import Matrix, VectorsByKey
 from stillhouse.data.sample import Sample
-from stillhouse.models.embedding import embed
+from stillhouse.models.embedding import Embedding, embed
 from stillhouse.models.hardware import out_of_memory_advice
 from stillhouse.models.model import Model
 from stillhouse.ranks import signals
 from stillhouse.ranks.team import Team
-from stillhouse.recipe.schema import Embedding
 from stillhouse.runs.sharing import own_blocks, pending_blocks
 from stillhouse.telemetry import progress
 from stillhouse.traces.vectors import Vectors

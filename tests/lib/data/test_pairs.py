@@ -19,6 +19,12 @@ def read(row, **source):
     [
         ({"query": "a", "target": "b.png"}, {}, ["query: a", "target: [b.png]"]),
         ({"query_text": "see a.png", "target": 7}, {}, ["query: see a.png", "target: 7"]),
+        ({"query": "2.0 m", "target": 2.0, "negative": "-3.0"}, {}, ["query: 2.0 m", "target: 2", "negative: -3"]),
+        (
+            {"query": "a", "target": "b", "negative_text": "c", "negative_image": "d", "negative_image_1": "e"},
+            {},
+            ["query: a", "target: b", "negative: [d]c", "negative: [e]"],
+        ),
         ({"query": "[1, 2]", "target": "{a}"}, {}, ["query: [1, 2]", "target: {a}"]),
         (
             {"caption": "a", "image": "123"},
@@ -67,9 +73,14 @@ def test_rows(row, source, expected):
     ("row", "message"),
     [
         ({"query": "a", "target": " "}, "no target"),
+        ({"query": "a", "target": None, "positive": "b"}, "no target"),
         ({"target": "a", "instruction": "b"}, "no query"),
         ({"query": "a", "target": ["b", "c"]}, "holds 2 texts"),
-        ({"query": "a", "target": "b", "image": "c.png"}, "query_image: image"),
+        ({"query": "a", "target": "b", "image": "c.png"}, "{FIELD: image}"),
+        ({"query": "a", "target": "b", "candidates": "c|d"}, "must be a list"),
+        ({"query": "a", "target": "b", "candidates": None}, "must be a list"),
+        ({"query": "a", "target": "b.mp4"}, "names a video"),
+        ({"query": "a", "target": {"caption": "b", "image": "c"}}, "the keys caption, image"),
         ({"qry": "<|image_1|>", "pos_text": "b"}, "1 <|image_1|> markers and 0 pictures"),
         ({"qry": "a", "tgt_text": ["b", "c"], "tgt_img_path": [""]}, "tgt_text has 2 entries"),
         ({"qry": "a", "tgt_text": ["", "c"]}, "no target"),

@@ -113,7 +113,7 @@ def _refuse_ignored_pictures(cells: Cells, source: Source) -> None:
 
 
 def check_fields(source: Source, key: str) -> None:
-    fields, pattern = (pairs.FIELDS, r"negative_\d+") if source.format == "pairs" else (_FIELDS, thinkmorph.FIELDS)
+    fields, pattern = (pairs.FIELDS, pairs.NEGATIVE) if source.format == "pairs" else (_FIELDS, thinkmorph.FIELDS)
     for field, column in source.columns.items():
         if column is not None and field not in fields and not re.fullmatch(pattern, field):
             raise InputError(
@@ -130,7 +130,8 @@ def check_columns(source: Source, key: str, file: StorePath, columns: Collection
         listing += " They come from its first line, so remove any title above the header."
     for field, column in source.columns.items():
         if column is not None and column.strip().lower() not in present:
-            raise InputError(f"{key}.columns.{field}: {file} has no column {column!r}. {listing}")
+            setting = f"{key}.columns.{field}" if key.startswith("data.") else f"--column {field}"
+            raise InputError(f"{setting}: {file} has no column {column!r}. {listing}")
     present |= {field for field, column in source.columns.items() if column}
     if source.format == "pairs":
         lacking = pairs.lacking(present, answers)

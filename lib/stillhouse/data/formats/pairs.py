@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Collection
-from itertools import count, takewhile
+from itertools import count
 from typing import Any
 
 from stillhouse.data.formats import mmeb
 from stillhouse.data.formats.cells import Cells, as_list, as_text, is_empty, looks_like_picture
+from stillhouse.data.media import VIDEO_NAME
 from stillhouse.data.sample import Image, Part, Role, Text, Turn
 from stillhouse.errors import RowError
 from stillhouse.recipe.schema import Source
@@ -17,9 +18,10 @@ SIDES: dict[Role, tuple[str, ...]] = {
 }
 """The fields that can make each up."""
 FIELDS = (
-    *(*SIDES["query"], *SIDES["target"], "negatives", "negative", "candidates"),
+    *(*SIDES["query"], *SIDES["target"], "negatives", "candidates"),
     *("id", "instruction", "target_instruction", *mmeb.FIELDS),
 )
+NEGATIVE = r"negative(_text|_image)?(_\d+)?"
 _HOLDS_PICTURES = re.compile(r"(^|_)(image|img|picture|photo)s?(_?(path|url|file|name)s?)?$", re.IGNORECASE)
 
 
@@ -43,42 +45,67 @@ def refuse_ignored_pictures(cells: Cells, _: Source) -> None:
         if cells.needs_answer and looks_like_picture(value, by_name=True):
             raise RowError(
                 f"Column {column!r} holds pictures that would be ignored. On the source, set columns: "
-                f"{{query_image: {column}}} or {{target_image: {column}}}, or {{{column}: null}} to ignore them."
+                f"{{FIELD: {column}}} with query_image, target_image or negative_image for FIELD, "
+                f"or {{{column}: null}} to ignore them."
             )
 
 
 def _plain(cells: Cells, source: Source) -> list[Turn]:
-    items: list[tuple[Role, list[Part]]] = [(role, _side(cells, role)) for role in SIDES]
-    numbered = takewhile(cells.has_column, (f"negative_{number}" for number in count(1)))
-    for field in ("negatives", "negative", *numbered, "candidates"):
-        role: Role = "candidate" if field == "candidates" else "negative"
-        items += [(role, _parts(cells, field, value)) for value in as_list(cells.get(field, []))]
+    sides = {
+        role: fields[:3] if any(map(cells.has_column, fields[:3])) else fields[3:4] for role, fields in SIDES.items()
+    }
+    items = [(role, _joined(cells, fields)) for role, fields in sides.items()]
+    items += [("negative", parts) for parts in _listed(cells, "negatives")]
+    items += [("negative", parts) for parts in _listed(cells, "negative")]
+    items.append(("negative", _joined(cells, ("negative_text", "negative_image"))))
+    for number in count(1):
+        fields = tuple(f"negative{kind}_{number}" for kind in ("", "_text", "_image"))
+        if not any(map(cells.has_column, fields)):
+            break
+        items.append(("negative", _joined(cells, fields)))
+    if cells.needs_answer and cells.has_column("candidates"):
+        listed = cells.get("candidates")
+        if not isinstance(listed, list) and as_list(listed) in ([listed], []):
+            raise RowError('The candidates must be a list, such as ["a", "b"], in every row of a file that has them.')
+        items += [("candidate", parts) for parts in _listed(cells, "candidates")]
     of_query, of_others = cells.text("instruction", source.prompt or ""), cells.text("target_instruction", "")
     return [_item(role, parts, of_query if role == "query" else of_others) for role, parts in items if parts]
 
 
-def _side(cells: Cells, role: Role) -> list[Part]:
-    own = [field for field in SIDES[role][:3] if cells.has(field)] or [SIDES[role][3]]
-    by_column = {cells.column(field): field for field in own}
+def _joined(cells: Cells, fields: tuple[str, ...]) -> list[Part]:
+    """One item from several columns, each of which counts once."""
+    by_column = {cells.column(field): field for field in fields}
     return [part for field in by_column.values() for part in _parts(cells, field, cells.get(field))]
+
+
+def _listed(cells: Cells, field: str) -> list[list[Part]]:
+    return [_parts(cells, field, value) for value in as_list(cells.get(field, []))]
 
 
 def _parts(cells: Cells, field: str, value: Any) -> list[Part]:
     """A picture is known by its bytes, by its file's ending or by its column's name."""
     if is_empty(value):
         return []
-    if field.endswith("_text"):
-        return [Text(as_text(value, field))]
-    is_picture = field.endswith("_image") or bool(_HOLDS_PICTURES.search(cells.column(field)))
+    kind = field.rstrip("_0123456789").rpartition("_")[2]
+    if kind == "text":
+        return [_text(value, field)]
     items = as_list(value, "[{")
+    is_picture = kind == "image" or bool(_HOLDS_PICTURES.search(cells.column(field)))
     holds_pictures = is_picture or looks_like_picture(items, by_name=True) or any(map(_is_compound, items))
     if isinstance(value, list) or (holds_pictures and items != [value]):
         return [part for item in items for part in _parts(cells, field, item)]
     if _is_compound(value):
         return [part for key in ("image", "text") for part in _parts(cells, f"{field}_{key}", value.get(key))]
-    if holds_pictures or isinstance(value, bytes | dict):
-        return [Image(cells.picture(value))]
-    return [Text(as_text(value, field))]
+    if isinstance(value, dict) and not value.keys() & {"bytes", "path", "url"}:
+        raise RowError(f"The {field} has the keys {', '.join(value)[:200]}, and only text and image are read.")
+    if isinstance(value, str) and VIDEO_NAME.search(value):
+        raise RowError(f"The {field} names a video, which retrieval does not read.")
+    return [Image(cells.picture(value)) if holds_pictures or isinstance(value, bytes | dict) else _text(value, field)]
+
+
+def _text(value: Any, field: str) -> Text:
+    """One empty cell makes pandas write a column's labels as 1.0 and 2.0, which must equal 1 and 2 elsewhere."""
+    return Text(re.sub(r"\A(-?\d+)\.0\Z", r"\1", as_text(value, field)))
 
 
 def _is_compound(value: Any) -> bool:

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from stillhouse.data.sample import Sample
 from stillhouse.engine.objective import Losses, Objective, Step, Term
-from stillhouse.models.embedding import render_item
+from stillhouse.models.embedding import Embedding, render_item
 from stillhouse.models.model import Model
 from stillhouse.models.sequence import Sequence
 from stillhouse.objectives.contrastive.grad_cache import cached_vectors
@@ -29,13 +29,13 @@ class _Share:
 
 
 class ContrastiveObjective(Objective):
-    def __init__(self, model: Model, settings: Contrastive, mined: Negatives | None = None) -> None:
-        self._model, self._settings, self._mined = model, settings, mined
+    def __init__(self, model: Model, settings: Contrastive, embedding: Embedding, mined: Negatives | None) -> None:
+        self._model, self._settings, self._embedding, self._mined = model, settings, embedding, mined
 
     def prepare(self, samples: list[Sample]) -> Step:
         samples = list(map(self._mined.added_to, samples)) if self._mined else samples
         items = {item.key: item for sample in samples for item in sample.turns}
-        rendered = {key: render_item(self._model.renderer, self._settings, item) for key, item in items.items()}
+        rendered = {key: render_item(self._model.renderer, self._embedding, item) for key, item in items.items()}
         rows = [[item.key for item in sample.turns] for sample in samples]
         return Step({}, [], iter(()), roll_out=lambda places: self._step(places, rows, rendered))
 
