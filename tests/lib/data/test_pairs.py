@@ -19,7 +19,7 @@ def read(row, **source):
     [
         ({"query": "a", "target": "b.png"}, {}, ["query: a", "target: [b.png]"]),
         ({"query_text": "see a.png", "target": 7}, {}, ["query: see a.png", "target: 7"]),
-        ({"query": "2.0 m", "target": 2.0, "negative": "-3.0"}, {}, ["query: 2.0 m", "target: 2", "negative: -3"]),
+        ({"query": "2.0 m", "target": 2.0, "negative": " -3.0"}, {}, ["query: 2.0 m", "target: 2", "negative: -3"]),
         (
             {"query": "a", "target": "b", "negative_text": "c", "negative_image": "d", "negative_image_1": "e"},
             {},

@@ -105,7 +105,7 @@ def _parts(cells: Cells, field: str, value: Any) -> list[Part]:
 
 def _text(value: Any, field: str) -> Text:
     """One empty cell makes pandas write a column's labels as 1.0 and 2.0, which must equal 1 and 2 elsewhere."""
-    return Text(re.sub(r"\A(-?\d+)\.0\Z", r"\1", as_text(value, field)))
+    return Text(re.sub(r"\A(-?\d+)\.0\Z", r"\1", as_text(value, field).strip()))
 
 
 def _is_compound(value: Any) -> bool:
