@@ -14,6 +14,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from stillhouse.models import embedding
+from stillhouse.models.model import Model
 from stillhouse.runs import vectors
 from tests.support.ranks import Hook, send
 from tests.support.rows import inline, pair_rows, png
@@ -90,6 +91,21 @@ def test_it_learns_and_the_gate_and_promotion_work(pairs):
     assert report["metrics"]["promoted"] == pairs.report()["metrics"]["trained"]
     assert report["comparison"]["differences"]["precision_at_1"]["difference"] < 0
     assert "stillhouse embed" in pairs.command(["predict", str(pairs.run_folder()), "-q", "a"], expect=2)
+
+
+def test_a_step_that_runs_out_of_memory_goes_on_with_grad_cache(pairs, monkeypatch):
+    pairs("train", "name=roomy", "train.epochs=1")
+    hidden = Model.hidden
+
+    def cramped(model, pack):
+        if len(pack.sequences) > 6:
+            raise torch.OutOfMemoryError
+        return hidden(model, pack)
+
+    monkeypatch.setattr(Model, "hidden", cramped)
+    assert "Out of memory. Going on" in pairs("train", "train.epochs=1")
+    ours, theirs = ([line["grad_norm"] for line in pairs.lines("metrics.jsonl", name)] for name in ("test", "roomy"))
+    assert ours == pytest.approx(theirs, rel=1e-3)
 
 
 def test_candidates_that_rows_share_are_embedded_once(pairs, monkeypatch):

@@ -40,6 +40,15 @@ def test_a_signal_to_one_rank_in_the_middle_of_a_step_saves_the_step_before(proj
     torch.testing.assert_close(project.weights(), project.weights("undisturbed"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("kind", "call"), [("replicated", 8), ("replicated", 13), ("sharded", 8)])
+def test_a_signal_in_either_pass_of_grad_cache_leaves_no_rank_waiting(project, kind, call):
+    """A rank has four items in a step, so step 2 makes passes 8 to 11 and then repeats three."""
+    project.write("train.jsonl", [{"query": f"is {n}", "target": f"red {n}"} for n in range(12)])
+    settings = ["objective.kind=contrastive", f"train.parallelism={kind}", "train.micro_batch_tokens=1"]
+    stop = Hook(PASS, partial(send, signal.SIGTERM), call=call, rank=1)
+    assert "Stopped and saved at step 1." in project.ranks(2, "train", *settings, hooks=[stop], expect=143)
+
+
 @pytest.mark.parametrize(("job", "method"), [("collect", TRACE), ("train", STEP)])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_the_others_exit_when_a_node_dies(project, job, method, number):
