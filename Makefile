@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo images push k8s test test-ranks test-cluster test-release test-node chaos lint bench bench-scale gpu-check
+.PHONY: install demo images push k8s test test-ranks test-cluster test-release test-slow test-node chaos lint bench bench-scale gpu-check
 
 install: .venv/.installed
 
@@ -45,6 +45,10 @@ test-cluster: install
 # Needs chromium on PATH, and downloads five small models.
 test-release: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m release $(ARGS)
+
+# The three above and a short chaos run. They often wait, so a third worker keeps two cores busy.
+test-slow: install
+	CHAOS_KILLS=6 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist worksteal -m 'ranks or cluster or release or chaos' $(ARGS)
 
 # Needs root, 40 GB of disk and the programs that docs/architecture.md lists.
 test-node: install
