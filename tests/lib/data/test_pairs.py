@@ -25,6 +25,11 @@ def read(row, **source):
             {},
             ["query: a", "target: b", "negative: [d]c", "negative: [e]"],
         ),
+        (
+            {"query": "a", "target": "b", "Negative_0": "c", "wrong": "d"},
+            {"columns": {"negative_7": "wrong"}},
+            ["query: a", "target: b", "negative: c", "negative: d"],
+        ),
         ({"query": "[1, 2]", "target": "{a}"}, {}, ["query: [1, 2]", "target: {a}"]),
         (
             {"caption": "a", "image": "123"},

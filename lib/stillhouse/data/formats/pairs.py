@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from itertools import count
 from typing import Any
 
 from stillhouse.data.formats import mmeb
@@ -58,11 +57,9 @@ def _plain(cells: Cells, source: Source) -> list[Turn]:
     items += [("negative", parts) for parts in _listed(cells, "negatives")]
     items += [("negative", parts) for parts in _listed(cells, "negative")]
     items.append(("negative", _joined(cells, ("negative_text", "negative_image"))))
-    for number in count(1):
-        fields = tuple(f"negative{kind}_{number}" for kind in ("", "_text", "_image"))
-        if not any(map(cells.has_column, fields)):
-            break
-        items.append(("negative", _joined(cells, fields)))
+    found = (re.fullmatch(NEGATIVE, name.strip().lower()) for name in (*cells.unread(), *source.columns))
+    for number in sorted({match[2] for match in found if match and match[2]}):
+        items.append(("negative", _joined(cells, tuple(f"negative{kind}{number}" for kind in ("", "_text", "_image")))))
     if cells.needs_answer and cells.has_column("candidates"):
         listed = cells.get("candidates")
         if not isinstance(listed, list) and as_list(listed) in ([listed], []):
