@@ -48,7 +48,7 @@ test-release: install
 
 # The three above and a short chaos run. They often wait, so a third worker keeps two cores busy.
 test-slow: install
-	CHAOS_KILLS=6 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist worksteal -m 'ranks or cluster or release or chaos' $(ARGS)
+	CHAOS_KILLS=6 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --maxschedchunk 1 -m 'ranks or cluster or release or chaos' $(ARGS)
 
 # Needs root, 40 GB of disk and the programs that docs/architecture.md lists.
 test-node: install

@@ -26,6 +26,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "ranks":
             item.add_marker("ranks")
+    # The longest go first, so that no worker is left with them at the end.
+    items.sort(key=lambda item: not (item.get_closest_marker("release") or item.get_closest_marker("chaos")))
 
 
 @pytest.fixture(autouse=True)
