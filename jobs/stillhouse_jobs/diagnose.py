@@ -28,7 +28,7 @@ def diagnose(run: Run, rows: int) -> None:
         raise InputError("No training row has teacher_images or teacher_text, so there is nothing to diagnose.")
     found: list[Shift] = []
     with out_of_memory_advice("Lower train.micro_batch_tokens."), progress("Diagnosing", len(samples)) as advance:
-        teacher = run.teacher.load(run.precision, run.cache, run.recipe.train.micro_batch_tokens)
+        teacher = run.load(run.teacher)
         length = getattr(run.taught, "max_new_tokens", 1)
         for start in range(0, len(samples), _ROWS_AT_ONCE):
             for shift in shifts(teacher, samples[start : start + _ROWS_AT_ONCE], run.taught, length):

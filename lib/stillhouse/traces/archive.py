@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.index import Block, Failure
-from stillhouse.data.plan import WINDOW_ROWS
 from stillhouse.data.sample import Sample
 from stillhouse.data.spool import Spool
 from stillhouse.data.tables import BLOCK_ROWS
@@ -19,10 +18,7 @@ from stillhouse.errors import InputError, MissingError
 from stillhouse.store import StorePath, read_document, write_document
 from stillhouse.store.documents import DamagedError
 from stillhouse.traces.shard import Trace, decode, encode
-from stillhouse.traces.tables import Shards
-
-_SPOOLED_SHARDS = 2 * WINDOW_ROWS // BLOCK_ROWS
-WAY_OUT = "Run `stillhouse collect` with this recipe."
+from stillhouse.traces.tables import SPOOLED_SHARDS, WAY_OUT, Shards
 
 
 class Archive(Shards):
@@ -94,12 +90,9 @@ class Archive(Shards):
 
     def _spool_shard(self, block: str) -> None:
         """Training picks rows from many shards at a time, so those wait on disk and not in memory."""
-        if len(self._spooled) >= _SPOOLED_SHARDS:
+        if len(self._spooled) >= SPOOLED_SHARDS:
             self._start_spool()
-        try:
-            traces = self.read(block)
-        except (DamagedError, MissingError) as error:
-            raise InputError(f"{error} {WAY_OUT}") from error
+        traces = self._read_for_training(block)
         indices = (self._spool.append(traces[row]) if row in traces else -1 for row in range(BLOCK_ROWS))
         self._spooled[block] = array("i", indices)
 

@@ -9,15 +9,12 @@ import pyarrow as pa
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.images import Picture
-from stillhouse.data.plan import WINDOW_ROWS
 from stillhouse.data.sample import Image, Part, Sample, Text, Turn
 from stillhouse.data.spool import Spool
 from stillhouse.data.tables import BLOCK_ROWS
-from stillhouse.errors import InputError, MissingError
+from stillhouse.errors import InputError
 from stillhouse.store import StorePath
-from stillhouse.store.documents import DamagedError
-from stillhouse.traces.archive import WAY_OUT
-from stillhouse.traces.tables import Shards, decoded_table, encode_table
+from stillhouse.traces.tables import SPOOLED_SHARDS, WAY_OUT, Shards, decoded_table, encode_table
 
 ByPosition = Mapping[int, list[Turn]]
 _PARTS = pa.list_(pa.struct({"text": pa.string(), "image": pa.binary()}))
@@ -57,7 +54,7 @@ class Negatives(Shards):
 
     def added_to(self, sample: Sample) -> Sample:
         """Training picks rows from many shards at a time, so those wait on disk and not in memory."""
-        if self._spooled.cache_info().currsize >= 2 * WINDOW_ROWS // BLOCK_ROWS:
+        if self._spooled.cache_info().currsize >= SPOOLED_SHARDS:
             self._spool = Spool()
             self._spooled.cache_clear()
         mined = self._spool[self._spooled(sample.origin.block) + sample.origin.position]
@@ -65,10 +62,7 @@ class Negatives(Shards):
 
     def _spool_shard(self, block: str) -> int:
         """Returns the index of its first row."""
-        try:
-            negatives = self.read(block)
-        except (DamagedError, MissingError) as error:
-            raise InputError(f"{error} {WAY_OUT}") from error
+        negatives = self._read_for_training(block)
         return min(self._spool.append(negatives.get(position, [])) for position in range(BLOCK_ROWS))
 
 

@@ -10,9 +10,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stillhouse.background import parallel
+from stillhouse.data.plan import WINDOW_ROWS
+from stillhouse.data.tables import BLOCK_ROWS
+from stillhouse.errors import InputError, MissingError
 from stillhouse.store import StorePath
 from stillhouse.store.documents import FORMAT_VERSION, DamagedError, check_version
 from stillhouse.telemetry import warn
+
+SPOOLED_SHARDS = 2 * WINDOW_ROWS // BLOCK_ROWS
+WAY_OUT = "Run `stillhouse collect` with this recipe."
 
 
 def encode_table(columns: dict[str, Any], name: str, **options: Any) -> bytes:
@@ -63,6 +69,12 @@ class Shards(ABC):
 
         present = sorted(self._present(".parquet").intersection(blocks))
         return {block for block, sound in zip(present, parallel(is_sound, present), strict=True) if sound}
+
+    def _read_for_training(self, block: str) -> Any:
+        try:
+            return self.read(block)
+        except (DamagedError, MissingError) as error:
+            raise InputError(f"{error} {WAY_OUT}") from error
 
     def _present(self, suffix: str) -> set[str]:
         names = (entry.path.name for entry in self.place.list())
