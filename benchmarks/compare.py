@@ -20,6 +20,8 @@ from safetensors.numpy import load_file
 from benchmarks import workloads
 from benchmarks.measure import Cost, measure
 from stillhouse.models.hardware import native_precision, pick_device
+from stillhouse.models.weights import read_shapes
+from stillhouse.store import LocalPath
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DISTILLKIT_BYTES = 114
@@ -46,8 +48,8 @@ def timed(work: str, peer: Cost, ours: Cost, target: float | None, agreement: st
 
 
 class Bench:
-    def __init__(self, scratch: Path, data: Path, pairs: Path, model: str, count: int) -> None:
-        self.scratch, self.model, self.pairs = scratch, model, pairs
+    def __init__(self, scratch: Path, data: Path, pairs: Path, speech: Path, model: str, count: int) -> None:
+        self.scratch, self.model, self.pairs, self.speech = scratch, model, pairs, speech
         # Without instructions for it, one step in bfloat16 takes minutes.
         self.dtype = os.environ["BENCH_DTYPE"] = native_precision(pick_device())
         charts = workloads.charts(data)
@@ -93,12 +95,8 @@ class Bench:
         """Stops the benchmark unless both sides did the same work."""
         theirs = json.loads((output / "result.json").read_text())
         losses = [line["loss"] for line in _lines(store / "runs/bench/metrics.jsonl")]
-        adapter = load_file(store / "runs/bench/adapter/adapter_model.safetensors")
         agreement = f"first loss {theirs['losses'][0]:.3f} and {losses[0]:.3f}"
-        same_size = (len(losses), sum(a.size for a in adapter.values())) == (
-            len(theirs["losses"]),
-            theirs["parameters"],
-        )
+        same_size = (len(losses), _trained_parameters(store)) == (len(theirs["losses"]), theirs["parameters"])
         if not same_size or not math.isclose(losses[0], theirs["losses"][0], rel_tol=0.03):
             sys.exit(f"The two sides do not do the same work: {agreement}; same steps and parameters: {same_size}.")
         return f"{agreement}, mean {np.mean(theirs['losses']):.3f} and {np.mean(losses):.3f}"
@@ -166,8 +164,7 @@ def _on_policy(bench: Bench, rows: workloads.Rows, tokens: int, target: float | 
     objective = f"objective={{kind: on_policy, teacher: fixed, top_k: 0, clip: 0, {length}}}"
     ours = bench.ours("train", bench.file(rows), objective, store=store)
     theirs, lines = json.loads((output / "result.json").read_text()), _lines(store / "runs/bench/metrics.jsonl")
-    parameters = sum(a.size for a in load_file(store / "runs/bench/adapter/adapter_model.safetensors").values())
-    work = [line["completion_tokens"] for line in lines], parameters
+    work = [line["completion_tokens"] for line in lines], _trained_parameters(store)
     if work != (theirs["lengths"], theirs["parameters"]):
         sys.exit(f"The two sides do not do the same work: {theirs} and {work}.")
     agreement = f"first loss {theirs['losses'][0]:.4f} and {lines[0]['loss']:.4f}"
@@ -199,13 +196,31 @@ def contrastive_three_epochs(bench: Bench) -> Iterator[Line]:
     yield _contrastive(bench, 3, 4)
 
 
+def hearing(bench: Bench) -> Iterator[Line]:
+    rows, output, store = pq.read_table(bench.speech).to_pylist(), bench.folder(), bench.folder()
+    rows, encoder, question = rows[: 2 * len(bench.rows)], "openai/whisper-tiny", "Which digit?"
+    ordered = bench.file(workloads.in_training_order(rows))
+    peer = measure("benchmarks.peers.hearing", bench.model, encoder, ordered, output, question)
+    settings = [f"data.train={{path: {bench.file(rows)}, columns: {{answer: text}}, prompt: '{question}'}}"]
+    settings += [f"model.audio.encoder={encoder}", "model.freeze=[vision, audio, projector, language]", "model.lora="]
+    ours = bench.ours("train", ordered, *settings, "train.epochs=3", "train.lr=0.001", store=store)
+    yield timed(f"Audio, 3 epochs, {len(rows)} clips", peer, ours, 2, bench.agreement(output, store))
+
+
 CASES: dict[str, Callable[[Bench], Iterator[Line]]] = {
     case.__name__: case
     for case in (
         *(one_epoch, three_epochs, no_repeats, encoder, collect, evaluate),
-        *(on_policy, on_policy_long, contrastive, contrastive_three_epochs),
+        *(on_policy, on_policy_long, contrastive, contrastive_three_epochs, hearing),
     )
 }
+
+
+def _trained_parameters(store: Path) -> int:
+    if (adapter := store / "runs/bench/adapter/adapter_model.safetensors").exists():
+        return sum(tensor.size for tensor in load_file(adapter).values())
+    shapes = read_shapes(LocalPath(ears := store / "runs/bench/model/ears.safetensors"), ears.stat().st_size)
+    return sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("projector"))
 
 
 def _lines(file: Path) -> list[dict[str, Any]]:
@@ -218,13 +233,14 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--data", type=Path, default=shared / "data/chartqa/train.parquet")
     parser.add_argument("--pairs", type=Path, default=shared / "data/twemoji/train.parquet")
+    parser.add_argument("--speech", type=Path, default=shared / "data/fsdd/train.parquet")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rows", type=int, default=96)
     options = parser.parse_args()
     if not options.data.is_file():
         sys.exit(f"{options.data} does not exist. Pass --data with a Parquet file of id, image, question and answer.")
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(scratch), options.data, options.pairs, options.model, options.rows)
+        bench = Bench(Path(scratch), options.data, options.pairs, options.speech, options.model, options.rows)
         pictures = len({row["image"]["bytes"] for row in bench.rows})
         print(
             f"{options.model} in {bench.dtype}, {len(bench.rows)} rows on {pictures} pictures, {os.cpu_count()} cores.",

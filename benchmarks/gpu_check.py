@@ -181,7 +181,7 @@ def measure_speed(scratch: Path, shape: str, batch: int, steps: int, peak: float
     peak = peak or peak_flops(model.device, model.dtype) / 1e12
     warm_up, *batches = (random_samples(batch, [1], 200, seed) for seed in range(steps + 1))
     for title, work in (("", [warm_up]), ("cold cache", batches), ("warm cache", batches)):
-        before, start = model.features.flops, time.perf_counter()
+        before, start = model.sight.flops, time.perf_counter()
         for step in ahead(objective.prepare, work):
             mean_loss(step, optimizer.backward)
             optimizer.step(1e-4)
@@ -190,7 +190,7 @@ def measure_speed(scratch: Path, shape: str, batch: int, steps: int, peak: float
         seconds = time.perf_counter() - start
         sequences = [model.renderer.render(row) for samples in work for row in samples]
         text = TextFlops(model.renderer.family, model.decoder, model.head).of(sequences)
-        speed = (text + model.features.flops - before) / seconds / 1e12
+        speed = (text + model.sight.flops - before) / seconds / 1e12
         if title:
             print(
                 f"{shape}, {title}: {sum(map(len, sequences)) / seconds:,.0f} tokens/s, "

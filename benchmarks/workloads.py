@@ -44,6 +44,12 @@ def in_training_order(rows: Rows) -> Rows:
     return [rows[row] for _, row in Plan([len(rows)], len(rows), seed=0).picks(1)]
 
 
+def one_tile(side: int) -> dict[str, Any]:
+    """SmolVLM's processor settings for pictures of a multiple of 64 pixels."""
+    size = {"longest_edge": side}
+    return {"do_image_splitting": False, "size": size, "max_image_size": size, "image_seq_len": (side // 64) ** 2}
+
+
 def write(rows: Rows, file: Path, group: int | None = None) -> Path:
     pq.write_table(pa.Table.from_pylist(rows), file, row_group_size=group)
     return file

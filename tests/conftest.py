@@ -12,6 +12,7 @@ from benchmarks.random_model import TINY, save_random_model
 from benchmarks.servers import CLIENT_ENVIRONMENT, Minio, Proxy
 from stillhouse.models.loading import quieten_libraries
 from stillhouse.store import locate, s3_client
+from tests.support.families import save_whisper
 from tests.support.needs import program, unavailable
 from tests.support.project import Project
 
@@ -56,6 +57,11 @@ def larger(tmp_path_factory):
     """Another model with the same tokens, a wider body and a head padded to another size."""
     shape = replace(TINY, text=replace(TINY.text, width=48), vocabulary=400)
     return save_random_model(tmp_path_factory.mktemp("larger"), shape, seed=1)
+
+
+@pytest.fixture(scope="session")
+def whisper(tmp_path_factory):
+    return save_whisper(tmp_path_factory.mktemp("whisper"))
 
 
 @pytest.fixture

@@ -38,12 +38,13 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--test", help="Also give Precision@1 on these rows.")
+    parser.add_argument("--processor", type=json.loads, default={"do_image_splitting": False})
     options = parser.parse_args()
 
     encoder = Transformer(
         options.model,
         model_kwargs={"dtype": DTYPE},
-        processor_kwargs={"do_image_splitting": False},
+        processor_kwargs=options.processor,
         processing_kwargs={"chat_template": {"add_generation_prompt": True}},
     )
     pooling = Pooling(encoder.get_embedding_dimension(), "lasttoken")

@@ -53,15 +53,15 @@ def _show_conversation(run: Run, sample: Sample) -> None:
 
 
 def _show(title: str, renderer: Renderer, tokens: Indices, marked: Indices) -> None:
-    targets, image = set(marked), renderer.family.image_token
+    targets, slots = set(marked), renderer.slot_names
     text = Text()
-    runs = groupby(enumerate(tokens), lambda item: (item[0] in targets, item[1] == image))
-    for (supervised, is_image), items in runs:
+    runs = groupby(enumerate(tokens), lambda item: (item[0] in targets, slots.get(item[1])))
+    for (supervised, slot), items in runs:
         ids = [token for _, token in items]
-        words = printable(renderer.decode(ids[:1] if is_image else ids, special_tokens=True))
-        if is_image:
-            text.append(f"{words}*{len(ids)}", style="dim")
+        if slot:
+            text.append(f"{printable(slot)}*{len(ids)}", style="dim")
         else:
+            words = printable(renderer.decode(ids, special_tokens=True))
             text.append(f"⟦{words}⟧" if supervised else words, style="bold green" if supervised else None)
     say(f"\n{title} {len(tokens):,} tokens:")
     console.print(text, soft_wrap=True)

@@ -176,6 +176,7 @@ def predict(
     model: ModelName,
     question: Annotated[str, typer.Option("--question", "-q", show_default=False)],
     image: Annotated[list[str] | None, typer.Option("--image", "-i", help="A path or s3://. Repeatable.")] = None,
+    audio: Annotated[list[str] | None, typer.Option("--audio", "-a", help="A path or s3://. Repeatable.")] = None,
     system: str | None = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 1024,
     overrides: Overrides = None,
@@ -184,7 +185,7 @@ def predict(
     named = _named(model, overrides)
     from stillhouse_jobs.predict import predict
 
-    predict(named, question, image or [], system, max_new_tokens)
+    predict(named, question, image or [], audio or [], system, max_new_tokens)
 
 
 @app.command()

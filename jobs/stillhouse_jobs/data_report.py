@@ -50,7 +50,10 @@ def _describe(statistics: Statistics, with_hints: bool) -> None:
             share = f" ({figures.supervised / supervised:.0%} of all, before any mixing)" if len(sources) > 1 else ""
             say(f"  {figures.tokens:,} tokens, of which {figures.supervised:,} are supervised{share}.")
     length = "their length" if supervised else "the length of their longest query or target"
-    say(f"{key} has {statistics.distinct_pictures:,} distinct pictures. Rows by {length} in tokens:")
+    if clips := len(statistics.embeddings("clip")):
+        tracks = ", ".join(f"{rows:,} {track}" for track, rows in statistics.tracks.items() if rows)
+        say(f"{key} has {clips:,} distinct clips. Rows by track: {tracks}.")
+    say(f"{key} has {len(statistics.embeddings('picture')):,} distinct pictures. Rows by {length} in tokens:")
     histogram = statistics.histogram()
     most = max(count for _, _, count in histogram)
     for shortest, longest, count in histogram:
@@ -64,7 +67,7 @@ def _compare(held_out: Statistics, train: Statistics) -> None:
     if equal.rows:
         warn(f"Rows of data.eval that are in data.train too, which inflates the scores: {_rows(equal)}")
     if alike.rows > equal.rows:
-        warn(f"Rows of data.eval with a picture, or a prompt without one, that data.train has too: {_rows(alike)}")
+        warn(f"Rows of data.eval with a picture, a clip or a bare prompt that data.train has too: {_rows(alike)}")
     if not alike.rows:
         say("Overlap between data.train and data.eval: none.")
 

@@ -16,13 +16,14 @@ from stillhouse.data.web import Web
 from stillhouse.errors import InputError
 from stillhouse.models import embedding
 from stillhouse.models.files import cache_folder
+from stillhouse.models.hardware import out_of_memory_advice
 from stillhouse.recipe import Recipe
 from stillhouse.recipe.schema import Source
+from stillhouse.runs.named import find_named, load_named
 from stillhouse.runs.pairs import pair_inspector
 from stillhouse.store import LocalPath, StorePath, locate
 from stillhouse.store.documents import FORMAT_VERSION
 from stillhouse.telemetry import log, progress
-from stillhouse_jobs.named import find_named, load_named
 
 _SIDES = ("query", "target")
 _VECTOR = pa.list_(pa.float32())
@@ -46,7 +47,7 @@ def embed(named: Recipe | str, data: str, output: str, columns: dict[str, Any], 
     shelf = LocalPath(cache_folder() / "index")
     web = Web(named.data.web_hosts, locate(named.store) / "web") if isinstance(named, Recipe) else None
     inspector = pair_inspector(pretrained.renderer, settings, None)
-    rows = Dataset.scan("DATA", [source], False, inspector, Shelf(shelf), web, answers=False)
+    rows = Dataset.scan("DATA", [source], False, inspector, Shelf(shelf), web, False, pretrained.channels)
     for file, failure in rows.failures[:1]:
         raise InputError(f"{len(rows.failures):,} rows cannot be used. {file}, row {failure.row}: {failure.reason}")
     if exported.instructions and prompt is None and next(rows.samples()).turns[0].role == "query":
@@ -55,7 +56,8 @@ def embed(named: Recipe | str, data: str, output: str, columns: dict[str, Any], 
             "Give it with --prompt, or do without by --prompt ''."
         )
 
-    with tempfile.NamedTemporaryFile() as scratch, load_named(pretrained) as model:
+    with tempfile.NamedTemporaryFile() as scratch, out_of_memory_advice("The model needs a larger device."):
+        model = load_named(pretrained)
         with pq.ParquetWriter(scratch.name, _SCHEMA) as writer, progress("Embedding", len(rows)) as advance:
             tables = []
             for number, (_, samples) in enumerate(prefetch(rows.read()), 1):

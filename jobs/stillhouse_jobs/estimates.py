@@ -34,7 +34,7 @@ def _report_memory(run: Run, statistics: Statistics) -> None:
     dtype = getattr(torch, precision := recipe.model.dtype.replace("auto", "bfloat16"))
     network = run.origin.outline()
     run.origin.prepare(network, recipe)
-    if size := cached_values(family, network, statistics.picture_tokens) * dtype.itemsize:
+    if size := cached_values(family, network, statistics) * dtype.itemsize:
         budget = recipe.cache.gigabytes
         excess = f", of which cache.gigabytes admits {budget:g} GB" if size > budget * 1e9 else ""
         say(f"Feature cache: about {decimal(size)}{excess}.")

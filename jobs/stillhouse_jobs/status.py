@@ -12,7 +12,7 @@ from stillhouse.engine.commits import committed_steps
 from stillhouse.errors import InputError
 from stillhouse.evaluation.gate import verdicts
 from stillhouse.evaluation.promotion import Promotions
-from stillhouse.evaluation.table import metric_rows
+from stillhouse.evaluation.table import breakdowns, metric_rows
 from stillhouse.recipe import Recipe
 from stillhouse.runs.folder import RunFolder
 from stillhouse.runs.record import Record
@@ -90,10 +90,8 @@ def standing(recipe: Recipe, run: str) -> list[str]:
 
 
 def show_report(report: dict[str, Any], place: StorePath, notes: Iterable[str] = ()) -> None:
-    sections = {f"{report['rows']:,} held-out rows": report["metrics"]}
-    if len(report["sources"]) > 1:
-        sections |= report["sources"]
-    for title, metrics in sections.items():
+    sections = [section for groups in breakdowns(report).values() for section in groups.items()]
+    for title, metrics in [(f"{report['rows']:,} held-out rows", report["metrics"]), *sections]:
         table = Table(printable(title), box=box.SIMPLE_HEAD)
         for role in metrics:
             table.add_column(role, justify="right")

@@ -6,19 +6,24 @@ import torch
 
 from stillhouse.models.generation import generate
 from tests.families.references import reference_for
-from tests.support.families import SETTINGS, TEXT_ONLY
-from tests.support.rows import MIXED, as_json
+from tests.support.families import HEARING, SETTINGS, TEXT_ONLY
+from tests.support.rows import HEARD, MIXED, as_json
 from tests.support.training import samples_of
 
 
 class Case:
-    """One family's model, with rows of no, one and several pictures."""
+    """One family's model, with rows of no, one and several pictures, and of clips if it hears."""
 
-    def __init__(self, family, folder, project, processor=None, rows=MIXED):
+    def __init__(self, family, folder, project, processor=None, rows=None):
         self.family, self.folder, self.project = family, folder, project
-        self.rows = [{key: row[key] for key in ("messages", "images") if key in row} for row in rows]
+        rows = rows or (HEARD if family in HEARING else MIXED)
+        self.rows = [{key: row[key] for key in ("messages", "images", "audios") if key in row} for row in rows]
         if family in TEXT_ONLY:
-            self.rows = [{"messages": list(map(_without_pictures, row["messages"]))} for row in self.rows]
+            self.rows = [
+                {"messages": list(map(_without_pictures, row["messages"]))}
+                | {k: row[k] for k in row.keys() & {"audios"}}
+                for row in self.rows
+            ]
         self._processor = processor or {}
         project.write("train.jsonl", as_json(self.rows))
         project.write("eval.jsonl", as_json(self.rows))
@@ -36,7 +41,7 @@ class Case:
 
 
 def _without_pictures(message):
-    return message | {"content": [part for part in message["content"] if part["type"] == "text"]}
+    return message | {"content": [part for part in message["content"] if part["type"] != "image"]}
 
 
 def logits_of(model, sequences):

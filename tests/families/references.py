@@ -1,14 +1,21 @@
-"""Each family one row at a time in float32, without the library. Rows are `messages` and `images`."""
+"""Each family one row at a time in float32, without the library. Rows are `messages`, `images` and `audios`."""
 
 import io
 import json
 
 import numpy as np
+import soundfile
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 from torch.nn.functional import gelu, layer_norm, linear, rms_norm, silu
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, Qwen2Tokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    Qwen2_5OmniThinkerForConditionalGeneration,
+    Qwen2Tokenizer,
+)
 from transformers.models.idefics import processing_idefics as stock
 
 from tests.support.families import TEXT_ONLY
@@ -31,6 +38,7 @@ def _text(message):
 class Stock:
     def __init__(self, family, folder, processor):
         auto = AutoModelForCausalLM if family in TEXT_ONLY else AutoModelForImageTextToText
+        auto = Qwen2_5OmniThinkerForConditionalGeneration if family == "qwen2_5_omni" else auto
         self.model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").requires_grad_()
         self.processor = AutoProcessor.from_pretrained(folder, **processor)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
@@ -40,7 +48,10 @@ class Stock:
         """Of the whole chat, or the generation prompt after some turns."""
         messages = row["messages"][:turns]
         text, images = self.text(messages, turns is not None), _images(row, messages)
-        return dict(self.processor(text=[text], return_tensors="pt", **{"images": [images]} if images else {}))
+        media = {"images": [images]} if images else {}
+        if "audios" in row:
+            media["audio"] = [soundfile.read(io.BytesIO(data), dtype="float32")[0] for data in row["audios"]]
+        return dict(self.processor(text=[text], return_tensors="pt", **media))
 
     def text(self, messages, is_prompt):
         if self.processor is self.tokenizer:

@@ -8,12 +8,13 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
+from stillhouse.data.audio import Clip
 from stillhouse.data.statistics import Statistics
 from stillhouse.models import attention
 from stillhouse.models.decoding import KeyValueCache
 from stillhouse.models.embedding import render_item
 from stillhouse.models.estimates import cached_values
-from stillhouse.models.families import bagel, gemma3, idefics, qwen_vl
+from stillhouse.models.families import bagel, gemma3, gemma4, idefics, qwen_vl
 from stillhouse.models.family import Family
 from stillhouse.telemetry import printable
 from tests.families.checks import assert_same_answers, assert_same_logits, logits_of
@@ -61,19 +62,19 @@ def test_changing_one_sample_leaves_its_neighbours_unchanged(case):
     assert [torch.equal(*pair) for pair in zip(before, after, strict=True)] == [True, False, True, True]
 
 
-@pytest.mark.parametrize("frozen", ["[vision]", "[vision, projector]"])
+@pytest.mark.parametrize("frozen", ["[vision, audio]", "[vision, audio, projector]"])
 def test_cached_equals_uncached(case, frozen, tmp_path):
     settings = [f"model.freeze={frozen}", "model.lora={rank: 2}"]
     _, expected = one_step(case.open(*settings, "cache.gigabytes=0"))
     one_step(run := case.open(*settings))
     _, gradients = one_step(run, model := load(run))
     torch.testing.assert_close(gradients, expected)
-    assert model.features.tiles_encoded == 0
+    assert model.sight.tiles_encoded == model.hearing.tiles_encoded == 0
     stored = sum(load_file(file)["features"].numel() for file in tmp_path.glob("cache/**/*.safetensors"))
-    estimate = cached_values(model.renderer.family, model.network, Statistics(run.train_data).picture_tokens)
+    estimate = cached_values(model.renderer.family, model.network, Statistics(run.train_data))
     # LLaVA-NeXT cuts the padding from its tiles only after the cache.
     assert estimate == pytest.approx(stored, rel=0.3 if case.family == "llava_next" else 0)
-    assert bool(model.features.frozen) == (case.family not in (*PADDED, *TEXT_ONLY))
+    assert bool(model.sight.frozen) == (case.family not in (*PADDED, *TEXT_ONLY))
     assert all(gradient.any() for name, gradient in gradients.items() if "k_proj.bias" not in name)
 
 
@@ -158,6 +159,9 @@ FAULTS = {
     "no window in Gemma": ("gemma3", attention, "_windowed", without_window),
     "no window in Mistral": ("llava_next", attention, "_windowed", without_window),
     "no window in decoding": ("llava_next", KeyValueCache, "extend", decoding_without_window),
+    "blocks in all of Gemma 4's layers": ("gemma4", gemma4.Gemma4, "blocks_need_window", lambda _: False),
+    "no soft cap": ("gemma4", gemma4.Gemma4, "head", lambda _: Family.head),
+    "a reversed clip": ("qwen2_5_omni", Clip, "decode", lambda f: lambda *a: f(*a)[:, ::-1]),
     "blocks without delimiters": ("bagel", bagel.Bagel, "blocks", lambda _: gemma3.Gemma3.blocks),
     "counting positions in BAGEL": ("bagel", bagel.Bagel, "positions", lambda _: Family.positions),
     "only the first picture": ("idefics", idefics.Idefics, "image_mask", lambda f: lambda *a: f(*a).clip(max=0)),
@@ -186,7 +190,7 @@ def test_a_vector_is_the_state_before_the_stock_models_head_and_grad_cache_keeps
     rows = [row for row in case.rows if len(row["messages"]) == 2]
     pairs = [
         {"query": row["messages"][0]["content"][-1]["text"], "query_image": list(map(inline, row.get("images", ())))}
-        | {"target": f"red {number}"}
+        | {"query_audio": list(map(inline, row.get("audios", ()))), "target": f"red {number}"}
         for number, row in enumerate(rows)
     ]
     case.project.write("pairs.jsonl", pairs)

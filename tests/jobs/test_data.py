@@ -31,10 +31,11 @@ def test_every_row_of_ms_swifts_samples_parses_or_is_one_that_cannot_be_trained_
                 parsed[file.entry.path.name, row[0]] = spelt(file.sample(row))
             except RowError as error:
                 refused[file.entry.path.name, row[0]] = str(error)
-    causes = {7: "audio", 10: "audio", 19: "answers with a picture"}
+    causes = {19: "answers with a picture"}
     assert list(refused) == [("docs_multimodal.jsonl", number) for number in causes]
     assert all(cause in reason for cause, reason in zip(causes.values(), refused.values(), strict=True))
-    assert len(parsed) == 34
+    assert len(parsed) == 36
+    assert parsed["docs_multimodal.jsonl", 10][0] == "user: [x.mp3]What did the audio say?"
     assert parsed["sharegpt.jsonl", 1] == parsed["conversations.jsonl", 1] == parsed["chatml.jsonl", 1]
     assert parsed["multi_modal_1.jsonl", 2][2] == "user: [demo.jpeg][demo.jpeg]eeeee"
     assert parsed["docs_multimodal.jsonl", 11][1] == "user: [x.jpg]What is in the image, [x.mp4]What is in the video?"
@@ -104,8 +105,9 @@ def test_check_gives_lengths_duplicates_and_overlap(project):
     assert statistics.longest == max(lengths)
     assert all(count == sum(low <= n <= high for n in lengths) for low, high, count in statistics.histogram())
     assert sum(count for _, _, count in statistics.histogram()) == 11
-    assert statistics.distinct_pictures == 5 + 10
-    assert Statistics(project.open(SFT).train_data).picture_tokens == 5 * len(rendered[0].slots[0].positions)
+    assert len(statistics.embeddings("picture")) == 5 + 10
+    embeddings = Statistics(project.open(SFT).train_data).embeddings("picture")
+    assert embeddings.tolist() == [len(rendered[0].slots[0].positions)] * 5
 
 
 def test_check_lists_every_bad_row_of_both_sides(project):

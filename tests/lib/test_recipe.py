@@ -53,7 +53,7 @@ def test_a_recipe_saved_on_windows(path, encoding):
         ("train={epochs: 1, steps: 2}", "not both"),
         ("name=../elsewhere", "name: use letters"),
         ("model.path=null", "model.path: this key is required"),
-        ("model.freeze=[vision, projector, language]", "nothing to train"),
+        ("model.freeze=[ears]", "model.freeze.0"),
         ("data.train=[]", "data.train"),
         ("data.train.3.limit=1", "data.train is a list of 1"),
         ("name.first=1", "single value"),
@@ -91,7 +91,8 @@ def test_the_manual_lists_every_key():
     page = (ROOT / "docs/recipe.md").read_text()
     sections, page = (
         Section.__subclasses__(),
-        page + "".join((ROOT / f"docs/{name}.md").read_text() for name in ("kubernetes", "on-policy", "retrieval")),
+        page
+        + "".join((ROOT / f"docs/{name}.md").read_text() for name in ("kubernetes", "on-policy", "retrieval", "audio")),
     )
     sections += [each for section in sections for each in section.__subclasses__()]
     assert [key for section in sections for key in section.model_fields if not re.search(rf"[`.]{key}[`.]", page)] == []

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.facts import Size
 from stillhouse.data.index import Inspector, Shelf
-from stillhouse.data.sample import Text
+from stillhouse.data.sample import Audio, Text
 from stillhouse.data.web import Web
 from stillhouse.recipe.schema import Source
 from stillhouse.store import locate
@@ -63,10 +63,14 @@ def reasons(data):
     return [failure.reason for _, failure in data.failures]
 
 
+def _item(part):
+    return part.clip if isinstance(part, Audio) else part.picture
+
+
 def spelt(sample, name=lambda picture: picture.path.name):
     """Each turn as a line, with its pictures in brackets."""
     return [
-        f"{turn.role}: {''.join(p.text if isinstance(p, Text) else f'[{name(p.picture)}]' for p in turn.parts)}"
+        f"{turn.role}: {''.join(p.text if isinstance(p, Text) else f'[{name(_item(p))}]' for p in turn.parts)}"
         for turn in sample.turns
     ]
 

@@ -4,7 +4,7 @@ import json
 
 import torch
 import transformers as hf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from benchmarks.random_model import save_random_model
@@ -20,6 +20,8 @@ _SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "n
 _TEXT = _SIZES | {"num_key_value_heads": 2, "vocab_size": 400, "max_position_embeddings": 2048, "pad_token_id": 0}
 _TILES = _SIZES | {"hidden_size": 16, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
 _SQUARE = {"height": 16, "width": 16}
+_WHISPER = {"num_mel_bins": 8, "d_model": 16, "max_source_positions": 50}
+_WHISPER |= {"encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 24}
 
 
 def _tokenizer(special, like_llama=False, **names):
@@ -45,6 +47,8 @@ def _save(folder, config, processor, auto=hf.AutoModelForImageTextToText):
         is_scale = weight.ndim == 1 and not any(word in name for word in ("bias", "newline", "embedding", "alpha"))
         noise = torch.randn_like(weight)
         weight.data = weight.data + 0.1 * noise if is_scale else noise * min(0.5, 1.2 / weight[0].numel() ** 0.5)
+        if config.model_type == "gemma4" and "q_norm" in name:  # It has no other scale on its attention.
+            weight.data /= len(weight) ** 0.5
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
 
@@ -83,6 +87,69 @@ def _gemma3(folder):
     ids = {"boi_token_index": 5, "eoi_token_index": 6, "image_token_index": 7}
     vision = _TILES | {"vision_use_head": False}
     _save(folder, hf.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=16, **ids), processor)
+
+
+def _omni(folder):
+    """As published: the Thinker's settings and weights inside those of the model that also speaks."""
+    names = {"vision_bos_token": "<|vision_bos|>", "vision_eos_token": "<|vision_eos|>", "image_token": "<|IMAGE|>"}
+    names |= {"video_token": "<|VIDEO|>", "audio_token": "<|AUDIO|>"}
+    names |= {"audio_bos_token": "<|audio_bos|>", "audio_eos_token": "<|audio_eos|>"}
+    tokenizer = _tokenizer([*_QWEN_TOKENS[:3], *names.values()], eos_token="<|im_end|>", **names)
+    parts = _with_audio("<|vision_bos|><|IMAGE|><|vision_eos|>", "<|audio_bos|><|AUDIO|><|audio_eos|>")
+    images = hf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 256, "longest_edge": 1700})
+    sounds, template = hf.WhisperFeatureExtractor(feature_size=8, chunk_length=2), _CHATML.replace("CONTENT", parts)
+    angles = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    thinker = hf.Qwen2_5OmniThinkerConfig(
+        text_config=_TEXT | {"rope_parameters": angles, "tie_word_embeddings": False},
+        vision_config={"depth": 2, "num_heads": 2, "patch_size": 4, **_QWEN_2_5, **_WINDOWS},
+        audio_config=_WHISPER | {"n_window": 10, "output_dim": 32},
+        **{"image_token_index": 5, "video_token_index": 6, "audio_token_index": 7, "vision_start_token_id": 3},
+        **{"audio_start_token_id": 8, "audio_end_token_id": 9},
+    )
+    _save(folder, thinker, hf.Qwen2_5OmniProcessor(images, hf.Qwen2VLVideoProcessor(), sounds, tokenizer, template))
+    tensors = load_file(folder / "model.safetensors")
+    tensors = {f"thinker.{name.removeprefix('thinker.')}": tensor for name, tensor in tensors.items()}
+    save_file(tensors | {"talker.codec_head.weight": torch.ones(2, 2)}, folder / "model.safetensors", {"format": "pt"})
+    hf.Qwen2_5OmniConfig(thinker_config=thinker).save_pretrained(folder)
+
+
+def _with_audio(image, audio):
+    return _PARTS.replace("'IMAGE'", f"'{audio}' if part.type == 'audio' else '{image}'")
+
+
+def _gemma4(folder):
+    names = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    names |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    special = ["<pad>", "<eos>", "<bos>", "<|turn>", "<turn|>", *names.values(), "<|video|>"]
+    tokenizer = _tokenizer(special, bos_token="<bos>", eos_token="<eos>", **names)
+    template = "<bos>" + _CHATML.replace("<|im_start|>", "<|turn>").replace("<|im_end|>", "<turn|>")
+    template = template.replace("CONTENT", _with_audio("<|image|>", "<|audio|>"))
+    images = hf.Gemma4ImageProcessor(patch_size=2, pooling_kernel_size=2, max_soft_tokens=70)
+    sounds = hf.Gemma4AudioFeatureExtractor(feature_size=8)
+    # The last two layers use earlier ones' keys and values, and the window is shorter than a picture.
+    kinds = ["full", "sliding", "full", "sliding", "full"]
+    text = _TEXT | {"num_hidden_layers": 5, "layer_types": [f"{kind}_attention" for kind in kinds]}
+    text |= {"num_kv_shared_layers": 2, "sliding_window": 9, "use_bidirectional_attention": "vision"}
+    text |= {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 3.0}
+    text |= {"vocab_size_per_layer_input": 400, "hidden_size_per_layer_input": 16}
+    tower = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 128}
+    config = hf.Gemma4Config(
+        text_config=text,
+        vision_config=tower | vision | {"patch_size": 2, "pooling_kernel_size": 2},
+        audio_config=tower | {"subsampling_conv_channels": [8, 4], "output_proj_dims": 12},
+        **{"image_token_id": 7, "audio_token_id": 10, "video_token_id": 11},
+    )
+    _save(folder, config, hf.Gemma4Processor(sounds, images, tokenizer, hf.Gemma4VideoProcessor(), template))
+
+
+def save_whisper(folder):
+    """With windows of one second."""
+    decoder = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "vocab_size": 4}
+    tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = hf.WhisperConfig(**_WHISPER, **decoder, **tokens, begin_suppress_tokens=None)
+    _save(folder, config, hf.WhisperFeatureExtractor(feature_size=8, chunk_length=1), hf.AutoModelForSpeechSeq2Seq)
+    return folder
 
 
 def _llava(is_next):
@@ -193,7 +260,9 @@ BUILDERS = {
     "qwen3_vl": _qwen(
         "qwen3_vl", _QWEN_2_5 | _TAPS, {"mrope_interleaved": True}, "Qwen3VLProcessor", "Qwen3VLVideoProcessor"
     ),
+    "qwen2_5_omni": _omni,
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
     "llava": _llava(is_next=False),
     "llava_next": _llava(is_next=True),
     "bagel": _bagel,
@@ -204,5 +273,6 @@ BUILDERS = {
     "gpt2": text_only("gpt2", has_template=False, n_positions=2048, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
 }
 TEXT_ONLY = ("qwen3", "gemma2", "gpt2")
+HEARING = ("qwen2_5_omni", "gemma4")
 PADDED = ("internvl", "gemma2", "gpt2")
 SETTINGS = {"bagel": {"max_size": 32, "min_size": 12}}

@@ -83,8 +83,8 @@ class Project:
     def report(self, name="test"):
         return json.loads((self.run_folder(name) / "report.json").read_text())
 
-    def weights(self, name="test"):
-        return load_file(self.run_folder(name) / "model/model.safetensors")
+    def weights(self, name="test", file="model"):
+        return load_file(self.run_folder(name) / f"model/{file}.safetensors")
 
     def shards(self):
         return sorted(self.store.glob("traces/*/*.parquet"))

@@ -1,10 +1,12 @@
 """Seeded rows of every kind."""
 
 import base64
+import copy
 import io
 
 import av
 import numpy as np
+import soundfile
 from PIL import Image
 
 
@@ -34,6 +36,19 @@ def clip(frames, kind="mp4", codec="libx264", rotation=0, options=None):
             image.paste("white", (0, 0, 16, 16))
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
+    return output.getvalue()
+
+
+def tone(seed, seconds=0.3, rate=16000):
+    """A seeded pitch that swells, in a little noise."""
+    numbers, time = np.random.RandomState(seed), np.arange(round(seconds * rate)) / rate
+    return 0.5 * time / seconds * np.sin(2 * np.pi * numbers.uniform(200, 3000) * time) + numbers.normal(
+        0, 0.01, len(time)
+    )
+
+
+def sound(wave, rate=16000, kind="WAV", subtype=None):
+    soundfile.write(output := io.BytesIO(), wave, rate, subtype, format=kind)
     return output.getvalue()
 
 
@@ -108,5 +123,15 @@ MIXED = [
 ]
 
 
+AUDIO = {"type": "audio"}
+
+# The same rows with no, one and two clips, whose lengths end in different places of a token.
+HEARD = copy.deepcopy(MIXED)
+HEARD[1]["messages"][0]["content"].insert(0, AUDIO)
+HEARD[2]["messages"][1]["content"].insert(2, AUDIO)
+HEARD[2]["messages"][3]["content"].append(AUDIO)
+HEARD[1]["audios"], HEARD[2]["audios"] = [sound(tone(1, 0.505))], [sound(tone(2, 0.1)), sound(tone(3, 0.733))]
+
+
 def as_json(rows):
-    return [{k: list(map(inline, v)) if k.endswith("images") else v for k, v in row.items()} for row in rows]
+    return [{k: list(map(inline, v)) if k.endswith(("images", "audios")) else v for k, v in r.items()} for r in rows]

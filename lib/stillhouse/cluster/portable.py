@@ -97,6 +97,8 @@ def _outputs(recipe: Recipe) -> list[tuple[str, str | None]]:
 
 def _inputs(recipe: Recipe) -> Iterator[tuple[str, str]]:
     yield "model.path", recipe.model.path
+    if recipe.model.audio:
+        yield "model.audio.encoder", recipe.model.audio.encoder
     if isinstance(recipe.objective, Taught) and recipe.objective.other_model:
         yield "objective.teacher.path", recipe.objective.other_model.path
     for key, number, source in recipe.data.sources:

@@ -1,4 +1,4 @@
-"""The bytes of a picture or a video."""
+"""The bytes of a picture, a video or a sound."""
 
 from stillhouse.digests import bytes_digest
 from stillhouse.errors import MissingError, RowError

@@ -4,7 +4,7 @@ import io
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from stillhouse.data.sample import Sample
 from stillhouse.digests import digest
+from stillhouse.recipe.schema import TRACKS
 from stillhouse.store import StorePath
 from stillhouse.store.documents import DELETE_IT, FORMAT_VERSION, DamagedError
 
@@ -29,6 +30,9 @@ SCHEMA = pa.schema(
         "media": pa.list_(pa.uint64()),
         "pictures": pa.list_(pa.uint64()),
         "picture_tokens": pa.list_(pa.int32()),
+        "track": pa.int8(),
+        "clips": pa.list_(pa.uint64()),
+        "clip_tokens": pa.list_(pa.int32()),
     },
     {"format_version": str(FORMAT_VERSION)},
 )
@@ -42,27 +46,31 @@ class Size:
     supervised: int
     pictures: Mapping[str, int]
     """The embeddings of each picture, by its digest. Those that the teacher alone sees are included."""
+    clips: Mapping[str, int] = field(default_factory=dict)
 
 
 def facts_of(sample: Sample, size: Size) -> dict[str, Any]:
-    """`subject` is what the row asks about: the student's pictures, or without any the user's words.
+    """`subject` is what the row asks about: the student's pictures and audio, or without any the user's words.
 
-    For retrieval, only the query and the target count.
+    For retrieval, only the query and the target count. The steps of a search have its first view in common.
     """
     student = sample.student_view()
     if student.turns[0].role == "query":
         student = Sample(student.turns[:2])
-    shown = sorted({picture.file_digest for picture in student.pictures})
+    shown = sorted({item.file_digest for item in student.media[: 1 if sample.decision else None]})
     return {
         "content": bytes.fromhex(sample.digest()),
         "subject": _number(digest(shown or [turn.text for turn in student.turns if turn.role in ("user", "query")])),
-        "pictured": bool(shown),
+        "pictured": bool(student.pictures),
         "hinted": sample.has_hints,
         "tokens": size.tokens,
         "supervised": size.supervised,
-        "media": sorted({_number(picture.file_digest) for picture in sample.pictures}),
+        "media": sorted({_number(item.file_digest) for item in sample.media}),
         "pictures": list(map(_number, size.pictures)),
         "picture_tokens": list(size.pictures.values()),
+        "track": TRACKS.index(sample.track),
+        "clips": list(map(_number, size.clips)),
+        "clip_tokens": list(size.clips.values()),
     }
 
 

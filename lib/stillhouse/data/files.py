@@ -32,6 +32,8 @@ class DataFile:
     web: Web | None
     answers: bool = True
     """Whether a row needs one."""
+    channels: int = 2
+    """Of audio, that the model takes."""
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -43,7 +45,7 @@ class DataFile:
         if isinstance(cells, RowError):
             raise cells
         folder = locate(self.source.media_root) if self.source.media_root else self.entry.path.parent
-        return parse_row(cells, self.source, folder, self.hints, unread, self.web, self.answers)
+        return parse_row(cells, self.source, folder, self.hints, unread, self.web, self.answers, self.channels)
 
     def require_unchanged(self, when: str) -> None:
         for entry in self.entries:

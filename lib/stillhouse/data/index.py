@@ -21,7 +21,7 @@ from stillhouse.digests import digest
 from stillhouse.errors import InputError, RowError
 from stillhouse.store import Entry, StorePath, read_document, write_document
 
-READING_VERSION = 2
+READING_VERSION = 3
 """Raise it when the same row would give another sample, so that stored indexes are made again."""
 
 
@@ -80,7 +80,7 @@ class Block:
 class FileIndex:
     extents: list[tuple[Extent, list[Block]]]
     media_stamp: str | None
-    """Of the sizes and versions of the pictures that rows refer to by path, if there are any."""
+    """Of the sizes and versions of the files that rows refer to by path, if there are any."""
     unread_columns: list[str]
 
     @property
@@ -96,12 +96,11 @@ _VERSIONS = digest(READING_VERSION, DECODING_VERSION, _CODEC.json_schema())
 def index_file(
     file: DataFile, limit: int | None, inspector: Inspector, shelf: Shelf, advance: Callable[[int], None]
 ) -> tuple[FileIndex, StorePath]:
-    """The index and the place of its facts. They are made anew if the file or one of its pictures has changed."""
+    """The index and the place of its facts. They are made anew if the file or one that it names has changed."""
     settings = file.source.model_dump(exclude={"path", "files", "name", "limit", "weight", "samples", "revision"})
     identity = [(str(entry.path), entry.size, entry.version) for entry in file.entries]
-    name = digest(
-        _VERSIONS, identity, settings, limit, (file.hints, file.answers), file.web and file.web.hosts, inspector.key
-    )
+    wanted = file.hints, file.answers, file.channels
+    name = digest(_VERSIONS, identity, settings, limit, wanted, file.web and file.web.hosts, inspector.key)
     place, facts = shelf.place / f"{name}.json", shelf.place / f"{name}.facts"
     if (stored := read_document(place)) and facts.exists():
         index = _CODEC.validate_python(stored)
@@ -130,13 +129,13 @@ def _judge(file: DataFile, inspector: Inspector, row: Row) -> _Verdict:
     sample, facts, reason, unread = Sample(()), {}, None, set[str]()
     try:
         sample = file.sample(row, unread)
-        for picture in sample.pictures:
-            picture.verify()
+        for item in sample.media:
+            item.verify()
         facts = facts_of(sample, inspector.inspect(sample))
     except RowError as error:
         reason = str(error)
     columns = tuple(row[1]) if isinstance(row[1], dict) else ()
-    refers = any(picture.path for picture in sample.pictures)
+    refers = any(item.path for item in sample.media)
     questions = (turn.text for turn in sample.turns if turn.role == "user" and not sample.pictures)
     marks = any(text.startswith("<image>") or text.endswith("\n<image>") for text in questions)
     return _Verdict(row[0], columns, sample.id, facts, reason, unread, refers, not reason and marks)
@@ -181,7 +180,7 @@ def _media_stamp(file: DataFile, count: int) -> str:
     def paths() -> Iterator[StorePath]:
         for row in islice(every_row(file.table), count):
             with suppress(RowError):
-                yield from dict.fromkeys(picture.path for picture in file.sample(row).pictures if picture.path)
+                yield from dict.fromkeys(item.path for item in file.sample(row).media if item.path)
 
     def stat(path: StorePath) -> Entry | None:
         with suppress(RowError):  # An address that cannot be fetched.

@@ -1,4 +1,4 @@
-"""The ways in which a cell holds a picture or a video, or says where it is."""
+"""The ways in which a cell holds a picture, a video or a sound, or says where it is."""
 
 import base64
 import binascii
@@ -12,8 +12,12 @@ from stillhouse.store import StorePath, locate
 
 PICTURE_NAME = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
 VIDEO_NAME = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi)$", re.IGNORECASE)
+AUDIO_NAME = re.compile(r"\.(wav|flac|mp3|ogg|oga|opus|m4a)$", re.IGNORECASE)
+AUDIO_SIGNATURE = re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3[\2-\4]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", re.S)
 _SIGNATURE = re.compile(
-    rb"\x89PNG|\xff\xd8\xff|RIFF|GIF8|BM....\0\0|II\*\0|MM\0\*|....ftyp|\x1aE\xdf\xa3|P[1-6]\s", re.S
+    rb"\x89PNG|\xff\xd8\xff|RIFF|GIF8|BM....\0\0|II\*\0|MM\0\*|....ftyp|\x1aE\xdf\xa3|P[1-6]\s|"
+    + AUDIO_SIGNATURE.pattern,
+    re.S,
 )
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]{32}")
 
@@ -32,7 +36,7 @@ class Places:
         if isinstance(value, bytes):
             return value
         if not isinstance(value, str) or re.search("[\0\ud800-\udfff]", value[:5000]):
-            raise RowError("An image or a video must be bytes, {bytes, path}, base64, a path or an address.")
+            raise RowError("An image, a video or audio must be bytes, {bytes, path}, base64, a path or an address.")
         if value.startswith("data:"):
             return from_base64(value.partition(",")[2])
         if is_bare_base64(value):
@@ -43,7 +47,7 @@ class Places:
             if "://" in (value := value.strip().removeprefix("file://")) or value.startswith("/"):
                 return locate(value)
         except InputError as error:
-            raise RowError(f"An image cannot be loaded: {error}") from error
+            raise RowError(f"A file cannot be loaded: {error}") from error
         return self.folder / value.replace("\\", "/")
 
 
@@ -52,7 +56,7 @@ def from_base64(text: str) -> bytes:
     try:
         return base64.urlsafe_b64decode(text + "==")
     except (binascii.Error, ValueError) as error:
-        raise RowError(f"An image's base64 is damaged: {error}. A spreadsheet cuts cells that are long.") from error
+        raise RowError(f"A cell's base64 is damaged: {error}. A spreadsheet cuts cells that are long.") from error
 
 
 def is_bare_base64(text: str) -> bool:

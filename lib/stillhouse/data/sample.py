@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from stillhouse.data.audio import Clip
 from stillhouse.data.images import Noise, Picture
+from stillhouse.data.search import Decision
 from stillhouse.digests import digest
+from stillhouse.recipe.schema import TRACKS, Track
 
 Role = Literal["system", "user", "assistant", "query", "target", "negative", "candidate"]
 
@@ -23,12 +26,20 @@ class Image:
     privileged: bool = False
 
 
-Part = Text | Image
+@dataclass(frozen=True)
+class Audio:
+    clip: Clip
+    privileged: bool = False
+
+
+Part = Text | Image | Audio
 
 
 def _content(part: Part) -> tuple[str, str, bool]:
     if isinstance(part, Text):
         return "text", part.text, part.privileged
+    if isinstance(part, Audio):
+        return "audio", part.clip.digest, part.privileged
     return "image", part.picture.digest, part.privileged
 
 
@@ -75,6 +86,8 @@ class Sample:
     turns: tuple[Turn, ...]
     id: str = ""
     origin: Origin = Origin()
+    decision: Decision | None = None
+    """If it is a step of a search."""
 
     @property
     def parts(self) -> list[Part]:
@@ -85,15 +98,35 @@ class Sample:
         return [part.picture for part in self.parts if isinstance(part, Image)]
 
     @property
+    def clips(self) -> list[Clip]:
+        return [part.clip for part in self.parts if isinstance(part, Audio)]
+
+    @property
+    def media(self) -> list[Picture | Clip]:
+        return [*self.pictures, *self.clips]
+
+    @property
+    def track(self) -> Track:
+        return TRACKS[max((clip.channels for clip in self.student_view().clips), default=0)]
+
+    @property
     def has_hints(self) -> bool:
         return any(part.privileged for part in self.parts)
 
     def digest(self) -> str:
-        """Of everything that a model can see, the bytes of referenced pictures included."""
+        """Of everything that a model can see, the bytes of referenced files included."""
         return digest([(t.role, list(map(_content, t.parts)), *["context"] * t.is_context) for t in self.turns])
 
     def student_view(self) -> "Sample":
         return self._with(replace(t, parts=tuple(p for p in t.parts if not p.privileged)) for t in self.turns)
+
+    def unheard(self) -> "Sample":
+        """Without the student's audio."""
+
+        def silenced(part: Part) -> Part:
+            return Text("") if isinstance(part, Audio) and not part.privileged else part
+
+        return self._with(replace(turn, parts=tuple(map(silenced, turn.parts))) for turn in self.turns)
 
     def teacher_view(self, intro: str, transition: str) -> "Sample":
         """The whole sample, with wording around the hints that end a user turn."""
@@ -114,7 +147,7 @@ class Sample:
         return self._with([*earlier, Turn(question.role, question.parts + hints), self.student_view().turns[-1]])
 
     def with_empty_hints(self) -> "Sample":
-        """Noise for the pictures, and nothing for the text."""
+        """Noise for the pictures, and nothing for text and audio."""
 
         def emptied(part: Part) -> Part:
             return Image(Noise(part.picture), True) if isinstance(part, Image) else Text("", True)

@@ -29,16 +29,16 @@ def split_off(data: Dataset, share: float | None) -> tuple[Dataset, Dataset]:
     if not kept.any() or not held.any():
         raise InputError(
             f"data.eval: a share of {share:g} holds out {held.sum():,} of {len(data):,} usable rows and leaves "
-            f"{kept.sum():,} to train on. Rows with a picture in common stay together, so a logo in every row "
+            f"{kept.sum():,} to train on. Rows with a picture or audio in common stay together, so a logo in every row "
             "prevents a split. Change the share, add rows or name a source."
         )
     if touching.any():
-        warn(f"{touching.sum():,} rows have a picture in common with a held-out row, so they are not trained on.")
+        warn(f"{touching.sum():,} rows share a picture or a clip with a held-out row, so they are not trained on.")
     return _only(data, facts, kept, failures=True), replace(_only(data, facts, held, failures=False), key="data.eval")
 
 
 def shares_media(facts: Any, others: Any) -> NDArray[np.bool_]:
-    """Which rows have a picture or a video that one of the others has too."""
+    """Which rows have a picture, a video or a sound that one of the others has too."""
     shared = pc.is_in(pc.list_flatten(facts["media"]), pc.list_flatten(others["media"]).combine_chunks())
     found = np.zeros(len(facts), bool)
     found[pc.list_parent_indices(facts["media"]).filter(shared).to_numpy()] = True

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow.compute as pc
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.split import shares_media
+from stillhouse.recipe.schema import TRACKS, Track
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,14 @@ class Statistics:
     def longest(self) -> int:
         return int(self.lengths.max(initial=0))
 
-    @property
-    def distinct_pictures(self) -> int:
-        """Each frame of a video is one. With a teacher, so is each that it alone sees."""
-        return len(self._tokens_of_pictures)
+    def embeddings(self, kind: Literal["picture", "clip"]) -> NDArray[np.int32]:
+        """Of each distinct one. Each frame of a video is a picture, and what a teacher alone is given counts too."""
+        items, tokens = (pc.list_flatten(self._facts[name]).to_numpy() for name in (f"{kind}s", f"{kind}_tokens"))
+        return tokens[np.unique(items, return_index=True)[1]]
 
     @property
-    def picture_tokens(self) -> int:
-        """The embeddings of all distinct pictures."""
-        return int(self._tokens_of_pictures.sum())
+    def tracks(self) -> dict[Track, int]:
+        return dict(zip(TRACKS, np.bincount(self._facts["track"].to_numpy(), minlength=3).tolist(), strict=True))
 
     @cached_property
     def sources(self) -> dict[str, SourceFigures]:
@@ -80,11 +80,6 @@ class Statistics:
         """Rows with a picture that one of the other's has, or without pictures and with the same user's words."""
         alike = np.isin(self._facts["subject"].to_numpy(), other._facts["subject"].to_numpy())
         return self._finding(alike | shares_media(self._facts, other._facts), None, other)
-
-    @cached_property
-    def _tokens_of_pictures(self) -> NDArray[np.int32]:
-        pictures, tokens = (pc.list_flatten(self._facts[name]).to_numpy() for name in ("pictures", "picture_tokens"))
-        return tokens[np.unique(pictures, return_index=True)[1]]
 
     def _finding(self, found: NDArray[np.bool_], partners: Any, other: "Statistics") -> Finding:
         examples = [

@@ -3,18 +3,18 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stillhouse.engine.feed import Batch
 from stillhouse.engine.gradients import Sums
+from stillhouse.models.family import Medium
 from stillhouse.models.flops import TextFlops
 from stillhouse.models.hardware import peak_flops, peak_memory
 from stillhouse.models.model import Model
 from stillhouse.ranks.group import Group
-from stillhouse.recipe import schema
 from stillhouse.telemetry import metrics
 
 _WAITS = ("data_wait_seconds", "checkpoint_wait_seconds")
@@ -27,7 +27,7 @@ class Figures:
         self._model, self._group, self._sources = model, group, sources
         family = model.renderer.family
         self._flops, self._forward = (TextFlops(family, model.decoder, model.head, both) for both in (True, False))
-        self._for_pictures = sorted(set(family.idle_without_pictures) & set(map(family.group_of, model.trainable)))
+        self._trains_encoders = any(map(family.medium_of, model.trainable))
         peak = peak_tflops * 1e12 if peak_tflops else peak_flops(model.device, model.dtype)
         self._peak = float(group.table([peak]).sum())
         self._stalled = 0.0
@@ -65,16 +65,20 @@ class Figures:
             metrics.put("loss", value, term=term)
         return {"loss": loss, **overall, "source_loss": by_source}
 
-    def idle_groups(self, batch: Batch) -> list[schema.Group]:
-        groups = self._for_pictures
-        return [] if not groups or self._group.any(any(s.slots for s in batch.step.sequences)) else groups
+    def absent_media(self, batch: Batch) -> list[Medium]:
+        """From the step on every rank."""
+        if not self._trains_encoders:
+            return []
+        sequences = batch.step.sequences
+        counts = self._group.table([any(s.slots for s in sequences), any(s.heard for s in sequences)]).sum(axis=0)
+        return [medium for medium, count in zip(get_args(Medium), counts, strict=True) if not count]
 
     def speed(self, batch: Batch) -> dict[str, Any]:
         """Since the step before ended, so a checkpoint's stall counts."""
         sequences, now = batch.step.sequences, self._meters()
-        (seconds, waited, stalled, on_pictures), self._before = now - self._before, now
+        (seconds, waited, stalled, on_media), self._before = now - self._before, now
         flops, memory = (
-            self._flops.of(sequences) + self._forward.of(batch.step.unlearnt) + on_pictures,
+            self._flops.of(sequences) + self._forward.of(batch.step.unlearnt) + on_media,
             peak_memory(self._model.device),
         )
         table = self._group.table([sum(map(len, sequences)), flops, seconds, waited, stalled, memory])
@@ -106,7 +110,7 @@ class Figures:
 
     def _meters(self) -> NDArray[np.float64]:
         seconds = [time.monotonic(), self._model.waiting.seconds, self._stalled]
-        return np.array([*seconds, self._model.features.flops])
+        return np.array([*seconds, sum(sense.flops for sense in self._model.senses)])
 
 
 def export_line(line: dict[str, Any]) -> None:

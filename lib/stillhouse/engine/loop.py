@@ -90,7 +90,7 @@ class Training:
                 f"The loss of step {number} is {losses['loss']}. Lower train.lr, or set model.dtype to float32."
             )
         lr = learning_rate(settings, self._recipe.lr, number, self.steps)
-        norm = self._optimizer.step(lr, self._figures.idle_groups(batch))
+        norm = self._optimizer.step(lr, self._figures.absent_media(batch))
         self._objective.after_step()
         line = {"step": number, "epoch": round(number / self._plan.steps_per_epoch, 4), **losses}
         line |= {"grad_norm": norm, "param_norm": self._optimizer.weight_norms(), "lr": lr}

@@ -12,6 +12,7 @@ from stillhouse.engine.muon import Muon
 from stillhouse.engine.spread import Spread
 from stillhouse.engine.weights import Treatment, treatments
 from stillhouse.errors import StillhouseError
+from stillhouse.models.family import Medium
 from stillhouse.models.model import Model
 from stillhouse.models.placement import local
 from stillhouse.recipe import Recipe
@@ -48,6 +49,7 @@ class Optimizer:
         settings = recipe.train
         self._model, self._spread, self._clip = model, spread, settings.clip
         self._scale = LossScale() if model.dtype == torch.float16 else None
+        self._media = {weight: model.renderer.family.medium_of(name) for name, weight in model.trainable.items()}
         alike: dict[Treatment, list[nn.Parameter]] = defaultdict(list)
         self._groups: dict[Group, list[nn.Parameter]] = defaultdict(list)
         for name, treatment in treatments(model.network, model.renderer.family, settings).items():
@@ -75,19 +77,18 @@ class Optimizer:
     def backward(self, loss: Tensor) -> None:
         (loss * float(self._scale.scale) if self._scale else loss).backward()
 
-    def step(self, lr: float, idle: Collection[Group] = ()) -> float | None:
+    def step(self, lr: float, absent: Collection[Medium] = ()) -> float | None:
         """Returns the gradient's norm before clipping, or None if float16 overflowed and the step was skipped.
 
-        The `idle` groups had no part in this step on any rank. Their moments and their decay wait as well.
+        The weights for `absent` media had no part in this step. Their moments and their decay wait as well.
         """
         gradients = []
-        for group, weights in self._groups.items():
-            for weight in weights:
-                if group in idle:
-                    weight.grad = None
-                else:
-                    weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                    gradients.append(local(weight.grad))
+        for weight in (weight for weights in self._groups.values() for weight in weights):
+            if self._media[weight] in absent:
+                weight.grad = None
+            else:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                gradients.append(local(weight.grad))
         if not gradients:
             return 0.0
         scale = float(self._scale.scale) if self._scale else 1.0

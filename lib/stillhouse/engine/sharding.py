@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor
 
 from stillhouse.engine.spread import AbandonedError, Spread
 from stillhouse.models.family import Family, Network
-from stillhouse.models.features import split_stages
 from stillhouse.models.model import Model
 from stillhouse.models.placement import settle
+from stillhouse.models.senses import hearing, sight
 from stillhouse.ranks import signals
 from stillhouse.ranks.group import Group
 
@@ -54,8 +54,9 @@ class Sharded(Spread):
         mesh = init_device_mesh(self.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
         offload = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self._on_host else OffloadPolicy()
         options: dict[str, Any] = {"mesh": mesh, "offload_policy": offload}
-        frozen, live = split_stages(family, network)
-        towers = [*(stage.module for stage in live), family.decoder(network)]
+        senses = sight(family, network), hearing(family, network)
+        frozen = [stage for sense in senses for stage in sense.frozen]
+        towers = [*(stage.module for sense in senses for stage in sense.live), family.decoder(network)]
         self._layers: list[Any] = [layer for tower in towers for layer in family.layers(tower)]
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
         for layer in self._layers:

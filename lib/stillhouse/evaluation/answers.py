@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.sample import Sample
-from stillhouse.evaluation import scoring
+from stillhouse.evaluation import scoring, search
 from stillhouse.evaluation.metrics import Graded, Mark, Sums
 from stillhouse.evaluation.results import Result, Results
+from stillhouse.evaluation.transcripts import word_errors
 from stillhouse.recipe.schema import Evaluate
 
 
@@ -18,15 +19,24 @@ def graded_rows(stored: Mapping[str, Results], data: Dataset, settings: Evaluate
 
 def grade(sample: Sample, results: Mapping[str, Result], settings: Evaluate) -> Graded:
     *_, question, reference = (turn.text for turn in sample.student_view().turns)
-    marks = {
-        role: _mark(result, *scoring.grade(result.output, reference, question, settings.numeric_tolerance))
-        for role, result in results.items()
-    }
-    return Graded(sample, {"question": question, "reference": reference}, marks)
+    track, decision = sample.track, sample.decision
+
+    def verdict(output: str) -> tuple[str | None, bool, Sums]:
+        if decision:
+            return search.grade(output, decision)
+        spoken: Sums = {} if track == "vision_only" else {"wer": word_errors(output, reference)}
+        return *scoring.grade(output, reference, question, settings.numeric_tolerance), spoken
+
+    marks = {role: _mark(result, *verdict(result.output)) for role, result in results.items()}
+    facts, groups = {"question": question, "reference": reference, "track": track}, {"tracks": str(track)}
+    if decision:
+        facts["task"] = decision.task
+        groups |= {"tasks": decision.task, "tasks_by_track": f"{decision.task}, {track}"}
+    return Graded(sample, facts, marks, groups)
 
 
-def _mark(result: Result, answer: str | None, correct: bool) -> Mark:
-    sums: Sums = {"accuracy": (correct, 1), "parse_rate": (answer is not None, 1)}
+def _mark(result: Result, answer: str | None, correct: bool, more: Sums) -> Mark:
+    sums: Sums = {"accuracy": (correct, 1), "parse_rate": (answer is not None, 1), **more}
     sums |= {"cut_off_rate": (not result.finished, 1), "loss": (result.loss, result.tokens)}
     if result.kl is not None and result.answer_kl is not None:
         sums |= {"kl": (result.kl, result.tokens), "answer_kl": (result.answer_kl, result.answer_tokens)}

@@ -1,10 +1,10 @@
 """What a model must meet: a threshold, and a comparison with the promoted model."""
 
-from typing import Any
+from typing import Any, get_args
 
 from stillhouse.errors import GateError
 from stillhouse.evaluation.metrics import Metrics, headline
-from stillhouse.recipe.schema import Evaluate, Gate
+from stillhouse.recipe.schema import ErrorMetric, Evaluate, Gate
 
 Report = dict[str, Any]
 
@@ -21,7 +21,7 @@ def judge_against(rival: str, differences: dict[str, dict[str, Any]], settings: 
     metric = settings.gate.metric if settings.gate else headline(differences)
     metric = metric if metric in differences else "loss"
     low, high = differences[metric]["interval"]
-    better, worse = (high < 0, low > 0) if metric == "loss" else (low > 0, high < 0)
+    better, worse = (high < 0, low > 0) if metric in get_args(ErrorMetric) else (low > 0, high < 0)
     passed = {"not_worse": not worse, "better": better, "always": True}[settings.promote_if]
     outcome = "better" if better else "worse" if worse else "not clearly better or worse"
     return {"run": rival, "metric": metric, "outcome": outcome, "passed": passed, "differences": differences}

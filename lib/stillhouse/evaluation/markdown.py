@@ -5,15 +5,14 @@ from typing import Any
 
 from stillhouse.evaluation.gate import verdicts
 from stillhouse.evaluation.metrics import Metrics
-from stillhouse.evaluation.table import metric_rows
+from stillhouse.evaluation.table import breakdowns, metric_rows
 from stillhouse.store import StorePath
 
 
 def render_markdown(report: dict[str, Any], place: StorePath, standing: list[str]) -> str:
     parts = [f"## {_text(report['name'])}", *map(_text, [*standing, *(text for _, text in verdicts(report))])]
     parts.append(_table(f"{report['rows']:,} held-out rows", report["metrics"]))
-    if len(report["sources"]) > 1:
-        parts += [_table(source, metrics) for source, metrics in report["sources"].items()]
+    parts += [_table(name, metrics) for groups in breakdowns(report).values() for name, metrics in groups.items()]
     return "\n\n".join([*parts, f"Report: {_text(str(place / 'report.html'))}"]) + "\n"
 
 

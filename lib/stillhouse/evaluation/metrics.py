@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Graded:
     """For predictions.jsonl."""
     marks: dict[str, Mark]
     """By role."""
+    groups: dict[str, str] = field(default_factory=dict)
+    """Beside its source: for each way to break the figures down, where the row counts."""
 
     @property
     def outcome(self) -> str:

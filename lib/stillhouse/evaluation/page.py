@@ -9,15 +9,16 @@ import numpy as np
 from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
+from stillhouse.data.audio import Clip, encode_sound
 from stillhouse.data.images import Picture
-from stillhouse.data.sample import Image
 from stillhouse.evaluation.diagnosis import Shift, verdict
 from stillhouse.evaluation.gate import verdicts
 from stillhouse.evaluation.metrics import Graded, headline
-from stillhouse.evaluation.table import metric_rows
+from stillhouse.evaluation.table import breakdowns, metric_rows
 from stillhouse.store.documents import FORMAT_VERSION
 
 _THUMBNAIL = (480, 360)
+_EXCERPT_SECONDS, _EXCERPT_RATE = 30, 16_000
 _POINTS = 500
 _COMPLETIONS = 8
 _CURVES = (
@@ -41,6 +42,7 @@ def render_page(report: dict[str, Any], examples: list[Graded], metrics_lines: b
         curves={title: _curve(steps, series) for title, series in _CURVES if steps and series.keys() & steps[0].keys()},
         completions=_spread_out(drawn, _COMPLETIONS),
         metric_rows=metric_rows,
+        breakdowns=breakdowns(report),
         headline=headline,
         verdicts=verdicts(report),
     )
@@ -52,7 +54,7 @@ def render_diagnosis(report: dict[str, Any], shifts: list[Shift], examples: int)
 
 def _render(name: str, **values: Any) -> bytes:
     template = Environment(loader=PackageLoader("stillhouse.evaluation", "."), autoescape=True).get_template(name)
-    values |= {"format_version": FORMAT_VERSION, "thumbnail": _thumbnail, "is_image": lambda p: isinstance(p, Image)}
+    values |= {"format_version": FORMAT_VERSION, "thumbnail": _thumbnail, "excerpt": _excerpt}
     return template.render(values).encode(errors="replace")
 
 
@@ -79,15 +81,20 @@ def _curve(steps: list[dict[str, Any]], series: dict[str, str]) -> str:
         axes.legend(frameon=False)
     output = io.BytesIO()
     figure.savefig(output, format="svg")
-    return _address("image/svg+xml", output)
+    return _address("image/svg+xml", output.getvalue())
 
 
 def _thumbnail(picture: Picture) -> str:
     image, output = picture.decode(), io.BytesIO()
     image.thumbnail(_THUMBNAIL)
     image.save(output, "JPEG", quality=85)
-    return _address("image/jpeg", output)
+    return _address("image/jpeg", output.getvalue())
 
 
-def _address(kind: str, content: io.BytesIO) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+def _excerpt(clip: Clip) -> str:
+    wave = Clip(clip.data, min(clip.window or _EXCERPT_SECONDS, _EXCERPT_SECONDS), clip.is_mono).decode(_EXCERPT_RATE)
+    return _address("audio/mpeg", encode_sound(wave.clip(-1, 1), _EXCERPT_RATE, "MP3", None))
+
+
+def _address(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

@@ -1,6 +1,7 @@
 """Two models on the same rows. Resampling rows for both at once cancels how hard each row is."""
 
 from array import array
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,27 @@ _RESAMPLES = 2000
 
 class Paired:
     def __init__(self) -> None:
-        self._values = array("d")
-        self._names: list[str] = []
+        self._rows = 0
+        self._lines: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        """For each row that has the metric: its number, and each model's total and count."""
 
     def add(self, first: Sums, second: Sums) -> None:
-        self._names = [name for name in first if name in second]
-        self._values.extend(value for sums in (first, second) for name in self._names for value in sums[name])
+        for name in filter(second.__contains__, first):
+            self._lines[name].extend((self._rows, *first[name], *second[name]))
+        self._rows += 1
 
     def differences(self) -> dict[str, dict[str, Any]]:
         """The first model's metrics less the second's, each with the central 95% of its resamples."""
-        rows, numbers = np.array(self._values).reshape(-1, 4 * len(self._names)), np.random.RandomState(0)
+        table, numbers = np.zeros((self._rows, len(self._lines), 4)), np.random.RandomState(0)
+        for column, values in enumerate(self._lines.values()):
+            lines = np.array(values).reshape(-1, 5)
+            table[lines[:, 0].astype(int), column] = lines[:, 1:]
+        rows = table.reshape(self._rows, -1)
         times = (np.bincount(numbers.randint(len(rows), size=len(rows)), None, len(rows)) for _ in range(_RESAMPLES))
-        sums = np.stack([rows.sum(axis=0), *(each @ rows for each in times)])
-        totals, counts = sums.reshape(len(sums), 2, -1, 2).T
-        return {
-            name: {"difference": float(gap[0]), "interval": np.quantile(gap[1:], [0.025, 0.975]).tolist()}
-            for name, gap in zip(self._names, np.subtract(*(totals / counts).swapaxes(0, 1)), strict=True)
-        }
+        sums = np.stack([rows.sum(axis=0), *(each @ rows for each in times)]).reshape(1 + _RESAMPLES, -1, 4)
+        differences = {}
+        for name, of_metric in zip(self._lines, sums.swapaxes(0, 1), strict=True):
+            first, firsts, second, seconds = of_metric[of_metric[:, 1::2].all(axis=1)].T
+            if len(gap := first / firsts - second / seconds):
+                differences[name] = {"difference": gap[0], "interval": np.quantile(gap[1:], [0.025, 0.975]).tolist()}
+        return differences

@@ -36,7 +36,7 @@ def build_report(
         "rows": len(data),
         "skipped_rows": len(data.failures),
         "metrics": summary.metrics,
-        "sources": summary.sources,
+        **summary.groups,
         "gate": settings.gate and judge(settings.gate, judged),
         "comparison": summary.differences and judge_against(heading["rival"], summary.differences, settings),
     }

@@ -14,7 +14,8 @@ from stillhouse.evaluation.paired import Paired
 class Summary:
     metrics: dict[str, Metrics]
     """By role."""
-    sources: dict[str, dict[str, Metrics]]
+    groups: dict[str, dict[str, dict[str, Metrics]]]
+    """By the kind of group, such as `sources`, and then by its name and the role."""
     examples: list[Graded]
     differences: dict[str, dict[str, Any]] | None
     """Of the trained model from the promoted one, if there is one."""
@@ -23,22 +24,22 @@ class Summary:
 def summarise(rows: Iterable[Graded], shown: int, predictions: IO[bytes]) -> Summary:
     """Also writes one line for each row to `predictions`."""
     overall, paired = defaultdict[str, Tally](Tally), Paired()
-    by_source: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+    groups: dict[str, dict[str, dict[str, Tally]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(Tally)))
     examples: dict[tuple[str, str], list[Graded]] = defaultdict(list)
     for row in rows:
         predictions.write(row.encode())
         source = row.sample.origin.source
         if "promoted" in row.marks:
             paired.add(row.marks["trained"].sums, row.marks["promoted"].sums)
-        for role, mark in row.marks.items():
-            for tally in (overall[role], by_source[source][role]):
-                tally.add(mark.sums)
+        for tallies in (overall, *(groups[kind][name] for kind, name in {"sources": source, **row.groups}.items())):
+            for role, mark in row.marks.items():
+                tallies[role].add(mark.sums)
         if len(alike := examples[row.outcome, source]) < shown:
             alike.append(row)
     in_turn = chain.from_iterable(zip_longest(*(examples[kind] for kind in sorted(examples))))
     return Summary(
         compare(overall),
-        {source: compare(tallies) for source, tallies in by_source.items()},
+        {kind: {name: compare(tallies) for name, tallies in named.items()} for kind, named in groups.items()},
         [example for example in in_turn if example][:shown],
         paired.differences() if "promoted" in overall else None,
     )

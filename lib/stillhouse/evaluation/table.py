@@ -1,5 +1,7 @@
 """Metrics as rows of text, for the terminal and for the page."""
 
+from typing import Any
+
 from stillhouse.evaluation.metrics import Metrics
 
 _ROWS = (
@@ -12,6 +14,10 @@ _ROWS = (
     ("mrr", "MRR", "{:.3f}"),
     ("ndcg_at_10", "nDCG@10", "{:.3f}"),
     ("candidates", "Ranked among", "{:,.0f}"),
+    ("success_rate", "Success", "{:.1%}"),
+    ("valid_action_rate", "Valid actions", "{:.1%}"),
+    ("angular_error", "Angular error", "{:.1f}°"),
+    ("wer", "Word error rate", "{:.1%}"),
     ("parse_rate", "Parse rate", "{:.1%}"),
     ("cut_off_rate", "Cut off", "{:.1%}"),
     ("loss", "Held-out loss", "{:.3f}"),
@@ -20,6 +26,16 @@ _ROWS = (
     ("answer_kl", "KL on the answer", "{:.3f}"),
     ("answer_kl_closed", "Gap closed on the answer", "{:.1%}"),
 )
+_BREAKDOWNS = {"sources": "source", "tracks": "track", "tasks": "task", "tasks_by_track": "task and track"}
+_MOST_GROUPS = 200
+
+
+def breakdowns(report: dict[str, Any]) -> dict[str, dict[str, dict[str, Metrics]]]:
+    """Those that are worth showing, by title."""
+    shown = {kind: groups for kind in _BREAKDOWNS if 1 < len(groups := report.get(kind, ())) <= _MOST_GROUPS}
+    if not {"tracks", "tasks"} <= shown.keys():
+        shown.pop("tasks_by_track", None)
+    return {f"By {_BREAKDOWNS[kind]}": groups for kind, groups in shown.items()}
 
 
 def metric_rows(metrics: dict[str, Metrics]) -> list[list[str]]:

@@ -24,6 +24,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float, int | None], Tensor]
 Block = tuple[int, int, int]
 """In a pack: where its sequence starts, and where it starts and stops."""
 _FEWEST_FOR_TILING = 128
+_WIDEST_VARLEN_HEAD = 256
 
 
 def _attention(
@@ -94,8 +95,14 @@ class PackedAttention:
     """Causal attention within each sequence of a pack. Positions in a block also see the rest of that block."""
 
     def __init__(
-        self, lengths: list[int], device: torch.device, dtype: torch.dtype, blocks: Iterable[Block] = ()
+        self,
+        lengths: list[int],
+        device: torch.device,
+        dtype: torch.dtype,
+        blocks: Iterable[Block] = (),
+        blocks_need_window: bool = False,
     ) -> None:
+        self._blocks_need_window = blocks_need_window
         self._lengths, self._blocks, self._bounds = lengths, list(blocks), None
         if _has_varlen(device, dtype):
             self._bounds = to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
@@ -105,12 +112,12 @@ class PackedAttention:
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
     ) -> Tensor:
-        if self._bounds is None:
+        if self._bounds is None or query.shape[-1] > _WIDEST_VARLEN_HEAD:
             pieces = zip(*(tensor.split(self._lengths, dim=2) for tensor in (query, key, value)), strict=True)
             output = torch.cat([_windowed(q, k, v, scale, window, causal=True) for q, k, v in pieces], dim=1)
         else:
             output = _varlen(query, key, value, self._bounds, max(self._lengths), scale, ((window or 0) - 1, 0))
-        if not self._blocks:
+        if not self._blocks or (self._blocks_need_window and not window):
             return output
         again = [
             _windowed(query[:, :, start:stop], key[:, :, first:stop], value[:, :, first:stop], scale, window, False)

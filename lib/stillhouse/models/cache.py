@@ -48,7 +48,7 @@ class FeatureCache:
     def _close(self, reason: str) -> bool:
         if self._admitting:
             self._admitting = False
-            warn(f"The feature cache takes no more pictures, so the rest are encoded at each use. {reason}")
+            warn(f"The feature cache takes no more, so the rest are encoded at each use. {reason}")
         return False
 
     def _path(self, encoder: str, picture: str) -> StorePath:

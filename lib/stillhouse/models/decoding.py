@@ -118,6 +118,7 @@ class _Decoder:
         """It keeps no state on the host, and may be repeated, so a graph can record it."""
         model = self._model
         inputs = {"inputs_embeds": model.network.get_input_embeddings()(self._tokens)[:, None], **self._carried}
+        inputs |= model.renderer.family.beside_embeddings(model.network, self._tokens[:, None])
         inputs["position_ids"] = (self._cache.newest + self._shift)[:, None]
         return model.logits(model.decode(inputs, self._cache.extend())[:, 0])
 

@@ -3,8 +3,9 @@
 import torch
 from torch import nn
 
+from stillhouse.data.statistics import Statistics
 from stillhouse.models.family import Family, Network
-from stillhouse.models.features import split_stages
+from stillhouse.models.senses import hearing, sight
 
 _BYTES_TO_TRAIN = 18
 """For each trainable parameter: weight, gradient and two moments in float32, and a 16-bit copy."""
@@ -22,7 +23,7 @@ def activations_per_token(family: Family, decoder: nn.Module) -> int:
     return max(1, min(len(layers), len(layers) - recomputed + 2)) * width + recomputed * hidden
 
 
-def cached_values(family: Family, network: Network, image_tokens: int) -> int:
-    """For pictures with that many tokens together."""
-    frozen, _ = split_stages(family, network)
-    return image_tokens * frozen[-1].values_per_tile // family.slots_per_tile if frozen else 0
+def cached_values(family: Family, network: Network, data: Statistics) -> int:
+    pictures, clips = (sense(family, network).frozen[-1:] for sense in (sight, hearing))
+    seen = sum(int(data.embeddings("picture").sum()) * stage.values_per_tile for stage in pictures)
+    return seen // family.slots_per_tile + sum(int(data.embeddings("clip").sum()) * s.values_per_tile for s in clips)

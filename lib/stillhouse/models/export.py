@@ -30,5 +30,9 @@ def export(model: Model, base: ModelFiles, merged: StorePath, adapter: StorePath
     for weight in network.parameters():
         weight.data = weight.data.to(model.dtype)
     with tempfile.TemporaryDirectory() as folder:
-        model.renderer.family.save(network, model.dtype, base.folder(weights=True), Path(folder))
+        family = model.renderer.family
+        added = [(addition, addition.detach(network)) for addition in family.additions]
+        family.save(network, model.dtype, base.folder(weights=True), Path(folder))
+        for addition, module in added:
+            addition.save(module, Path(folder))
         finish(folder, merged, last=CONFIGURATIONS)

@@ -6,7 +6,7 @@ The defaults suit a stock transformers model whose pictures become embeddings in
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -22,19 +22,22 @@ from stillhouse.models.weights import Shapes, WeightsError
 from stillhouse.recipe.schema import Group
 
 if TYPE_CHECKING:
+    from stillhouse.models.addition import Addition
+    from stillhouse.models.ears import Ears
     from stillhouse.models.pack import Pack
 
 Network = Any
 """A transformers model."""
 Grid = tuple[int, ...]
 """What a family must know of a picture's shape beside its pixels."""
+Medium = Literal["pictures", "audio"]
 Put = Callable[[Tensor], Tensor]
 """To the model's device."""
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A step from pixels towards embeddings. Tensors hold one entry for each tile along their first axis."""
+    """A step from pixels or a spectrum towards embeddings. The first axis of its tensors runs over tiles."""
 
     group: Group
     module: nn.Module
@@ -47,6 +50,8 @@ class Stage:
     """Layers times hidden size, if it has attention."""
     whole_pictures: bool = False
     """Whether a picture's tiles depend on each other. Only then is `run` given the pictures' grids."""
+    gives_slots: bool = False
+    """Whether it is given the grids too, and returns as many rows for each clip as that grid's first number."""
 
 
 class Family:
@@ -58,6 +63,8 @@ class Family:
     model_class: Any = AutoModelForImageTextToText
     packs = True
     slots_per_tile = 1
+    blocks_need_window = False
+    """Whether `blocks` hold only in the layers that have a sliding window."""
 
     def __init__(self, folder: Path, config: Any, settings: dict[str, Any]) -> None:
         """`settings` go to the model's own processor."""
@@ -70,6 +77,8 @@ class Family:
         """Stands for a whole image in the chat template."""
         self.image_token: int | None = getattr(config, "image_token_id", None)
         """Stands for one embedding, once the marker is expanded."""
+        self.ears: Ears | None = None
+        self.additions: list[Addition] = []
 
     @classmethod
     def fits(cls, config: Any) -> bool:
@@ -139,12 +148,16 @@ class Family:
         return []
 
     def inputs(self, network: Network, pack: "Pack", fillers: Tensor | None, put: Put) -> dict[str, Any]:
-        """The decoder's arguments. `fillers` has a row for each of the pack's slots."""
+        """The decoder's arguments. `fillers` has a row for each slot of the pack's pictures."""
         # The image token may lie outside the table.
-        embeddings = network.get_input_embeddings()(put(pack.ids.index_fill(0, pack.slots, 0)))
+        embeddings = network.get_input_embeddings()(put(pack.ids.index_fill(0, pack.pictures.slots, 0)))
         if fillers is not None:
-            embeddings = embeddings.index_copy(0, put(pack.slots), fillers.to(embeddings.dtype))
+            embeddings = embeddings.index_copy(0, put(pack.pictures.slots), fillers.to(embeddings.dtype))
         return {"inputs_embeds": embeddings[None], "position_ids": put(pack.positions).unsqueeze(-2)}
+
+    def beside_embeddings(self, network: Network, ids: Tensor) -> dict[str, Any]:
+        """The decoder's further arguments that follow from the tokens themselves."""
+        return {}
 
     def carried(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
         """The decoder's further arguments for tokens that follow a pack's sequences, with an entry for each."""
@@ -154,6 +167,9 @@ class Family:
         """The language model without its head."""
         return network.get_decoder()
 
+    def head(self, network: Network) -> nn.Module:
+        return network.get_output_embeddings()
+
     def layers(self, module: nn.Module) -> list[nn.Module]:
         """The repeated blocks inside a module, in the order in which they run."""
         return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
@@ -162,8 +178,18 @@ class Family:
 
     def group_of(self, name: str) -> Group:
         """Of a parameter or a module."""
+        added = (addition.group_of(name) for addition in self.additions if name.partition(".")[0] == addition.name)
+        return next(added, None) or self.own_group_of(name)
+
+    def own_group_of(self, name: str) -> Group:
         inside = (group for group, tops in self.groups.items() if f"{name}.".startswith(tuple(f"{t}." for t in tops)))
         return next(inside, "language")
+
+    def medium_of(self, name: str) -> Medium | None:
+        """That without which a parameter has no part in a step."""
+        if self.ears and name.startswith(tuple(f"{module}." for module in self.ears.modules)):
+            return "audio"
+        return "pictures" if self.group_of(name) in self.idle_without_pictures else None
 
     def decays(self, name: str, weight: Tensor) -> bool:
         """Unless the recipe has a rule of its own."""
@@ -178,14 +204,16 @@ class Family:
         with torch.device("meta"):
             return self.model_class.from_config(self.config)
 
+    def loading_options(self) -> dict[str, Any]:
+        return {"attn_implementation": IMPLEMENTATION} if self.packs else {}
+
     def load(self, folder: Path, dtype: torch.dtype) -> Network:
-        options = {"attn_implementation": IMPLEMENTATION} if self.packs else {}
-        return _strictly(self.model_class, folder, dtype=dtype, use_safetensors=True, **options)
+        return load_strictly(self.model_class, folder, dtype=dtype, use_safetensors=True, **self.loading_options())
 
     def require_shapes(self, shapes: Shapes) -> None:
         """Loads stand-ins without memory, so that transformers renames and converts them as it would the files."""
         stand_ins = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-        _strictly(type(self.outline()), None, config=self.config, state_dict=stand_ins, device_map="meta")
+        load_strictly(type(self.outline()), None, config=self.config, state_dict=stand_ins, device_map="meta")
 
     def save(self, network: Network, dtype: torch.dtype, source: Path, folder: Path) -> None:
         """`source` is the folder that the network was loaded from."""
@@ -196,7 +224,7 @@ class Family:
         self.processor.save_pretrained(folder)
 
 
-def _strictly(model_class: Any, folder: Path | None, **options: Any) -> Network:
+def load_strictly(model_class: Any, folder: Path | None, **options: Any) -> Network:
     options |= {"trust_remote_code": False, "use_kernels": False}  # Either would run code fetched from the hub.
     network, report = model_class.from_pretrained(
         folder, ignore_mismatched_sizes=True, output_loading_info=True, **options
@@ -204,6 +232,10 @@ def _strictly(model_class: Any, folder: Path | None, **options: Any) -> Network:
     if wrong := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
         raise WeightsError(wrong)
     return network
+
+
+def settings_of(config: Any) -> dict[str, Any]:
+    return {key: value for key, value in config.to_dict().items() if key not in ("dtype", "_name_or_path")}
 
 
 def is_trainable(module: nn.Module) -> bool:

@@ -1,29 +1,28 @@
-"""Pictures to embeddings. Stages before the first trainable one see each distinct picture once."""
+"""Pictures or clips to embeddings. Stages before the first trainable one are given each distinct one once."""
 
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from importlib.metadata import version
-from itertools import takewhile
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from stillhouse.background import parallel
-from stillhouse.data.images import DECODING_VERSION, Noise, Picture
+from stillhouse.data.audio import Clip
+from stillhouse.data.images import Picture
 from stillhouse.data.spool import Spool
 from stillhouse.digests import digest
 from stillhouse.models.cache import FeatureCache
-from stillhouse.models.family import Family, Grid, Network, Stage, is_trainable
+from stillhouse.models.family import Grid, Stage
 from stillhouse.models.flops import StageFlops
 from stillhouse.models.hardware import to_device
 from stillhouse.models.onednn import prepack
+from stillhouse.models.senses import Sense
+from stillhouse.models.sequence import Item
 from stillhouse.telemetry import metrics
-
-BLANK = Picture(b"P5 16 1 255 " + bytes(16))
 
 
 @dataclass(frozen=True)
@@ -32,48 +31,35 @@ class Media:
     grid: Grid
     tensor: Tensor
     encoded: bool
-    """Whether it has been through the frozen stages. If not, it is pixels."""
-
-
-def split_stages(family: Family, network: Network) -> tuple[list[Stage], list[Stage]]:
-    """Those before the first trainable one, and the rest."""
-    stages = family.stages(network)
-    frozen = list(takewhile(lambda stage: not is_trainable(stage.module), stages))
-    return frozen, stages[len(frozen) :]
+    """Whether it has been through the frozen stages. If not, it is pixels or a spectrum."""
 
 
 class Features:
-    def __init__(
-        self, family: Family, network: Network, dtype: torch.dtype, device: torch.device, cache: FeatureCache
-    ) -> None:
-        self.frozen, self.live = split_stages(family, network)
+    def __init__(self, sense: Sense, dtype: torch.dtype, device: torch.device, cache: FeatureCache) -> None:
+        self.frozen, self.live = sense.frozen, sense.live
         self.tiles_encoded = 0
         """By the frozen stages, so far."""
         self.flops = 0
         """Of all stages, so far."""
         self._costs = lru_cache(StageFlops)
-        self._family, self._network, self._dtype, self._device, self._cache = family, network, dtype, device, cache
+        self._sense, self._dtype, self._device, self._cache = sense, dtype, device, cache
         self._key = self._fingerprint() if cache.enabled and self.frozen else ""
         self._decoded = WeakValueDictionary[str, Media]()  # What the packs in flight hold.
         self._spare: tuple[Spool[Tensor], dict[str, int]] | None = None
         # One tile at a time stays in a CPU's cache.
-        self._tiles_at_once = 64 if device.type == "cuda" else 1
+        self._at_once = 64 if device.type == "cuda" else 1
 
-    def load(self, pictures: list[Picture]) -> list[Media]:
+    def load(self, items: list[Item]) -> list[Media]:
         """The host's share of the work, which may run in the background."""
-        return list(parallel(self._load, pictures))
+        return list(parallel(self._load, items))
 
     def embed(self, media: list[Media], in_one_call: bool = False) -> Tensor:
-        """One row for each image token, in order."""
-        tiles = self._through_frozen(media)
-        self.flops += sum(
-            self._costs(stage, torch.is_grad_enabled()).of(len(each)) for stage in self.live for each in tiles
-        )
-        return self._through_live(tiles, [item.grid for item in media], in_one_call)
+        """One row for each slot, in order."""
+        return self._through_live(self._through_frozen(media), [item.grid for item in media], in_one_call)
 
     @contextmanager
     def kept(self, wanted: bool) -> Iterator[None]:
-        """Inside, what the cache does not admit waits on the scratch disk, so no picture is encoded twice."""
+        """Inside, what the cache does not admit waits on the scratch disk, so nothing is encoded twice."""
         self._spare = (Spool(), {}) if wanted else None
         try:
             yield
@@ -86,31 +72,21 @@ class Features:
 
     @cached_property
     def _blank(self) -> tuple[list[Tensor], list[Grid]]:
-        media = self._load(BLANK)
+        media = self._load(self._sense.blank())
         return self._through_frozen([media]), [media.grid]
 
     def _through_live(self, tiles: list[Tensor], grids: list[Grid], in_one_call: bool) -> Tensor:
-        sizes, hidden = list(map(len, tiles)), torch.cat([to_device(each, self._device) for each in tiles])
-        for stage in self.live:
-            in_parts = stage.attention_width and not in_one_call
-            hidden = self._run(stage, hidden, sizes, grids) if in_parts else stage.run(hidden, grids)
-        pictures = zip(hidden.split(sizes), grids, strict=True)
-        return torch.cat([self._family.arrange(self._network, *picture) for picture in pictures])
+        outputs = self._through(self.live, tiles, grids, in_one_call)
+        return torch.cat([self._sense.arrange(*pair) for pair in zip(outputs, grids, strict=True)])
 
-    def _load(self, picture: Picture) -> Media:
-        grid = self._family.grid(picture)
-        if (features := self._cached(picture.digest)) is not None:
-            return Media(picture.digest, grid, features, encoded=True)
-        if (media := self._decoded.get(picture.digest)) is None:
-            media = Media(picture.digest, grid, self._pixels(picture).to(self._dtype), encoded=not self.frozen)
-            self._decoded[picture.digest] = media
+    def _load(self, item: Picture | Clip) -> Media:
+        grid = self._sense.grid(item)
+        if (features := self._cached(item.digest)) is not None:
+            return Media(item.digest, grid, features, encoded=True)
+        if (media := self._decoded.get(item.digest)) is None:
+            media = Media(item.digest, grid, self._sense.read(item).to(self._dtype), encoded=not self.frozen)
+            self._decoded[item.digest] = media
         return media
-
-    def _pixels(self, picture: Picture) -> Tensor:
-        pixels = self._family.pixels(picture)
-        if isinstance(picture, Noise):
-            return torch.randn(pixels.shape, generator=torch.Generator().manual_seed(picture.seed))
-        return pixels
 
     def _cached(self, picture: str) -> Tensor | None:
         if (spare := self._spare) and picture in spare[1]:
@@ -132,40 +108,38 @@ class Features:
             metrics.add("feature_cache_hits", len(ready))
             metrics.add("feature_cache_misses", len(fresh))
         if fresh:
-            hidden = torch.cat([to_device(item.tensor, self._device) for item in fresh])
+            tiles = [item.tensor for item in fresh]
             if not self.tiles_encoded:
                 for stage in self.frozen:
-                    prepack(stage.module, stage.tokens_per_tile * (len(fresh[0].tensor) if stage.whole_pictures else 1))
-            sizes = [len(item.tensor) for item in fresh]
-            self.tiles_encoded += len(hidden)
-            self.flops += sum(self._costs(stage, False).of(size) for stage in self.frozen for size in sizes)
+                    prepack(stage.module, stage.tokens_per_tile * (len(tiles[0]) if stage.whole_pictures else 1))
+            self.tiles_encoded += sum(map(len, tiles))
             # Without autocast, so that the result does not depend on what else is trained.
             with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-                for stage in self.frozen:
-                    hidden = self._run(stage, hidden, sizes, [item.grid for item in fresh])
-            encoded = {item.digest: output for item, output in zip(fresh, hidden.split(sizes), strict=True)}
+                outputs = self._through(self.frozen, tiles, [item.grid for item in fresh], in_one_call=False)
+            encoded = {item.digest: output for item, output in zip(fresh, outputs, strict=True)}
             self._keep(encoded)
             ready |= encoded
         return [ready[item.digest] for item in media]
 
-    def _run(self, stage: Stage, hidden: Tensor, sizes: list[int], grids: list[Grid]) -> Tensor:
-        if not stage.whole_pictures:
-            return torch.cat([stage.run(tiles, []) for tiles in hidden.split(self._tiles_at_once)])
-        if self._device.type == "cuda":
-            return stage.run(hidden, grids)
-        return torch.cat([stage.run(tiles, [grid]) for tiles, grid in zip(hidden.split(sizes), grids, strict=True)])
+    def _through(self, stages: list[Stage], tiles: list[Tensor], grids: list[Grid], in_one_call: bool) -> list[Tensor]:
+        sizes, hidden = list(map(len, tiles)), torch.cat([to_device(each, self._device) for each in tiles])
+        for stage in stages:
+            self.flops += sum(map(self._costs(stage, torch.is_grad_enabled()).of, sizes))
+            in_parts = not in_one_call and (stage.attention_width or stage in self.frozen)
+            hidden = self._in_parts(stage, hidden, sizes, grids) if in_parts else stage.run(hidden, grids)
+            sizes = [grid[0] for grid in grids] if stage.gives_slots else sizes
+        return list(hidden.split(sizes))
+
+    def _in_parts(self, stage: Stage, hidden: Tensor, sizes: list[int], grids: list[Grid]) -> Tensor:
+        if not (stage.whole_pictures or stage.gives_slots):
+            return torch.cat([stage.run(tiles, []) for tiles in hidden.split(self._at_once)])
+        parts = [slice(start, start + self._at_once) for start in range(0, len(sizes), self._at_once)]
+        pieces = zip(hidden.split([sum(sizes[part]) for part in parts]), parts, strict=True)
+        return torch.cat([stage.run(tiles, grids[part]) for tiles, part in pieces])
 
     def _fingerprint(self) -> str:
         weights = hashlib.sha256()
         for stage in self.frozen:
             for tensor in stage.module.state_dict().values():
                 weights.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        config = self._family.config.vision_config.to_dict()
-        return digest(
-            weights.hexdigest(),
-            {key: value for key, value in config.items() if key not in ("dtype", "_name_or_path")},
-            self._family.image_settings(),
-            [DECODING_VERSION, *map(version, ("transformers", "torchvision", "pillow"))],
-            str(self._dtype),
-            self._device.type,
-        )
+        return digest(weights.hexdigest(), *self._sense.settings(), str(self._dtype), self._device.type)

@@ -16,9 +16,10 @@ from stillhouse.models.family import Network
 from stillhouse.models.features import Features
 from stillhouse.models.hardware import to_device
 from stillhouse.models.onednn import prepack
-from stillhouse.models.pack import Pack, make_pack, split_evenly
+from stillhouse.models.pack import Filling, Pack, make_pack, split_evenly
 from stillhouse.models.placement import Placement, local
 from stillhouse.models.rendering import Renderer
+from stillhouse.models.senses import hearing, sight
 from stillhouse.models.sequence import Sequence
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}
@@ -41,12 +42,13 @@ class Model:
         self.renderer, self.network, self.dtype, self.adapters = renderer, network, dtype, adapters
         self.placement, self.device = placement, placement.device
         family = renderer.family
-        self.decoder, self.head = family.decoder(network), network.get_output_embeddings()
+        self.decoder, self.head = family.decoder(network), family.head(network)
         self.vocabulary_rows = sum(len(weight) for weight in self.head.parameters() if weight.ndim == 2)
         """Of the head, with those that only pad it."""
         self.stop_tokens = sorted({family.end_token, family.tokenizer.eos_token_id} - {None})
         self.banned_tokens = sorted(token for token in family.media_tokens if token < self.vocabulary_rows)
-        self.features = Features(family, network, dtype, self.device, cache)
+        self.senses = [Features(sense(family, network), dtype, self.device, cache) for sense in (sight, hearing)]
+        self.sight, self.hearing = self.senses
         self.trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self.filler = Sequence(np.full(2, family.end_token), np.zeros(1, np.int64), np.zeros(1, bool), 1, ())
         self.waiting = Waiting()
@@ -58,21 +60,22 @@ class Model:
             prepack(self.head, 64)
 
     def packs(self, sequences: list[Sequence]) -> Iterator[Pack]:
-        """The sequences in order. Their pictures start decoding now, and stay a pack ahead."""
+        """The sequences in order. Their media start decoding now, and stay a pack ahead."""
         return self.packed(self.split(sequences))
 
     def split(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         return split_evenly(sequences, self.cost, self.pack_tokens)
 
     def pack(self, sequences: list[Sequence]) -> Pack:
-        return make_pack(sequences, self.renderer.family, self.features)
+        return make_pack(sequences, self.renderer.family, *self.senses)
 
     def hidden(self, pack: Pack, attend: Attend | None = None, carried: Carried | None = None) -> Tensor:
         """Final hidden states at the pack's scored positions. What later tokens need is added to `carried`."""
         return self.placement.run_pass(lambda: self._hidden(pack, attend, carried))
 
     def attention(self, pack: Pack) -> Attend:
-        return PackedAttention(list(map(len, pack.sequences)), self.device, self.dtype, pack.blocks)
+        lengths, family = list(map(len, pack.sequences)), self.renderer.family
+        return PackedAttention(lengths, self.device, self.dtype, pack.blocks, family.blocks_need_window)
 
     def idle_pass(self) -> None:
         """A pass and its backward pass that call every module and add nothing to any gradient."""
@@ -81,15 +84,29 @@ class Model:
                 (0 * logits[0, 0]).backward()
 
     def _hidden(self, pack: Pack, attend: Attend | None, carried: Carried | None) -> Tensor:
-        family, in_lockstep = self.renderer.family, self.placement.in_lockstep
+        family = self.renderer.family
         with self.arithmetic():
-            fillers = self.features.embed(pack.media, in_lockstep)[self.put(pack.fillers)] if pack.media else None
-            inputs = family.inputs(self.network, pack, fillers, self.put)
-            if in_lockstep and self.features.live and not pack.media:
-                inputs["inputs_embeds"] = inputs["inputs_embeds"] + self.features.touch()
+            inputs = family.inputs(self.network, pack, self._fillers(self.sight, pack.pictures), self.put)
+            embeddings = self._touched(inputs["inputs_embeds"], self.sight, pack.pictures)
+            inputs["inputs_embeds"] = self._with_sounds(embeddings, pack.sounds)
         if carried is not None:
             carried.append(family.carried(inputs))
         return self.decode(inputs, attend or self.attention(pack))[0, self.put(pack.scored)]
+
+    def _with_sounds(self, embeddings: Tensor, sounds: Filling) -> Tensor:
+        if (fillers := self._fillers(self.hearing, sounds)) is None:
+            return self._touched(embeddings, self.hearing, sounds)
+        return (
+            embeddings.flatten(0, 1).index_copy(0, self.put(sounds.slots), fillers.to(embeddings)).view_as(embeddings)
+        )
+
+    def _fillers(self, sense: Features, filling: Filling) -> Tensor | None:
+        return sense.embed(filling.media, self.placement.in_lockstep)[self.put(filling.rows)] if filling.media else None
+
+    def _touched(self, embeddings: Tensor, sense: Features, filling: Filling) -> Tensor:
+        """In lockstep, an encoder that has nothing to do is called all the same."""
+        is_idle = self.placement.in_lockstep and sense.live and not filling.media
+        return embeddings + sense.touch() if is_idle else embeddings
 
     def hidden_states(self, sequences: list[Sequence], first: int = 0) -> Iterator[Tensor]:
         """`hidden` for each sequence from `first` on, without gradients.
@@ -154,7 +171,7 @@ class Model:
             self._rest_frozen_stages()
 
     def _rest_frozen_stages(self) -> None:
-        for stage in self.features.frozen:
+        for stage in (*self.sight.frozen, *self.hearing.frozen):
             stage.module.eval()
 
     def packed(self, groups: list[list[Sequence]]) -> Iterator[Pack]:
@@ -165,9 +182,11 @@ class Model:
 
     def cost(self, sequence: Sequence) -> int:
         """Positions whose activations are kept, those of a trainable encoder included."""
-        patches = sum(stage.tokens_per_tile for stage in self.features.live if stage.attention_width)
+        patches = sum(stage.tokens_per_tile for stage in self.sight.live if stage.attention_width)
         image_tokens = sum(len(slots.positions) for slots in sequence.slots)
-        return len(sequence) + image_tokens * patches // self.renderer.family.slots_per_tile
+        ears = self.renderer.family.ears if any(stage.attention_width for stage in self.hearing.live) else None
+        heard = sum(ears.encoder_positions(len(slots.positions)) for slots in sequence.heard if ears)
+        return len(sequence) + image_tokens * patches // self.renderer.family.slots_per_tile + heard
 
     def _default_pack_tokens(self) -> int:
         if self.device.type == "cpu":

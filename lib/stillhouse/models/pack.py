@@ -11,9 +11,19 @@ from torch import Tensor
 from stillhouse.models.attention import Block
 from stillhouse.models.family import Family
 from stillhouse.models.features import Features, Media
-from stillhouse.models.sequence import Indices, Sequence
+from stillhouse.models.sequence import Indices, Item, Sequence, Slots
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Filling:
+    media: list[Media]
+    """Each distinct picture or clip, once."""
+    slots: Tensor
+    """The positions that they fill."""
+    rows: Tensor
+    """For each slot, its row in the embeddings of `media`."""
 
 
 @dataclass(frozen=True)
@@ -29,28 +39,15 @@ class Pack:
     blocks: list[Block]
     scored: Tensor
     targets: Tensor
-    media: list[Media]
-    """Each distinct picture, once."""
-    slots: Tensor
-    """The positions that pictures fill."""
-    fillers: Tensor
-    """For each slot, its row in the embeddings of `media`."""
+    pictures: Filling
+    sounds: Filling
 
 
-def make_pack(sequences: list[Sequence], family: Family, features: Features) -> Pack:
+def make_pack(sequences: list[Sequence], family: Family, sight: Features, hearing: Features) -> Pack:
     starts = np.cumsum([0, *map(len, sequences[:-1])])
-    pictures, first_rows, slots, fillers, rows = [], dict[str, int](), [], [], 0
-    for start, sequence in zip(starts, sequences, strict=True):
-        for group in sequence.slots:
-            if group.picture.digest not in first_rows:
-                first_rows[group.picture.digest] = rows
-                pictures.append(group.picture)
-                rows += len(group.positions)
-            slots.append(start + group.positions)
-            fillers.append(first_rows[group.picture.digest] + np.arange(len(group.positions)))
     return Pack(
         sequences,
-        ids=_joined(sequence.ids[: len(sequence)] for sequence in sequences),
+        ids=_joined(sequence.ids[: len(sequence)] for sequence in sequences).clamp(min=0),
         offsets=_joined(np.arange(len(sequence)) for sequence in sequences),
         positions=torch.from_numpy(np.concatenate(list(map(family.positions, sequences)), axis=-1)),
         blocks=[
@@ -60,10 +57,22 @@ def make_pack(sequences: list[Sequence], family: Family, features: Features) -> 
         ],
         scored=_joined(start + sequence.scored for start, sequence in zip(starts, sequences, strict=True)),
         targets=_joined(sequence.targets for sequence in sequences),
-        media=features.load(pictures),
-        slots=_joined(slots),
-        fillers=_joined(fillers),
+        pictures=filling(starts, [sequence.slots for sequence in sequences], sight),
+        sounds=filling(starts, [sequence.heard for sequence in sequences], hearing),
     )
+
+
+def filling(starts: Indices, of_sequences: list[tuple[Slots[Item], ...]], features: Features) -> Filling:
+    items, first_rows, slots, rows, count = [], dict[str, int](), [], [], 0
+    for start, groups in zip(starts, of_sequences, strict=True):
+        for group in groups:
+            if group.item.digest not in first_rows:
+                first_rows[group.item.digest] = count
+                items.append(group.item)
+                count += len(group.positions)
+            slots.append(start + group.positions)
+            rows.append(first_rows[group.item.digest] + np.arange(len(group.positions)))
+    return Filling(features.load(items), _joined(slots), _joined(rows))
 
 
 def _joined(arrays: Iterable[Indices]) -> Tensor:

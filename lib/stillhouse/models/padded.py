@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import GenerationConfig
 
 from stillhouse.errors import InputError
 from stillhouse.models.families.generic import Generic, depends_on_longest
 from stillhouse.models.model import Model
-from stillhouse.models.pack import Pack, make_pack
+from stillhouse.models.pack import Filling, Pack, filling, make_pack
 from stillhouse.models.sequence import Sequence
 from stillhouse.models.writing import Writer
 
@@ -23,8 +24,8 @@ _MOST_PADDING = 1.25
 
 @dataclass(frozen=True)
 class _PaddedPack(Pack):
-    batches: list[tuple[list[int], dict[str, Any]]]
-    """The numbers of each batch's sequences, and the model's inputs."""
+    batches: list[tuple[list[int], dict[str, Any], Filling]]
+    """The numbers of each batch's sequences, the model's inputs, and the sounds."""
 
 
 class _Head(nn.Module):
@@ -60,7 +61,8 @@ class PaddedModel(Model):
         self._family = self.renderer.family
         self.head: _Head = _Head(self.head)
         self._one_at_a_time = depends_on_longest(self._family.text_config)
-        self._beside_text = [name for name in self.trainable if self._family.group_of(name) != "language"]
+        beside_text = (name for name in self.trainable if self._family.group_of(name) != "language")
+        self._beside_text = [name for name in beside_text if self._family.medium_of(name) != "audio"]
 
     def split(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         """Under sharding a pass is one batch, so its padding counts."""
@@ -76,9 +78,9 @@ class PaddedModel(Model):
         return groups
 
     def pack(self, sequences: list[Sequence]) -> Pack:
-        text = make_pack([replace(sequence, slots=()) for sequence in sequences], self._family, self.features)
+        text = make_pack([replace(each, slots=(), heard=()) for each in sequences], self._family, *self.senses)
         groups = [list(range(len(sequences)))] if self.placement.in_lockstep else self._by_length(sequences)
-        batches = [(rows, self._batch([sequences[row] for row in rows], on_left=False)) for rows in groups]
+        batches = [(rows, *self._batch([sequences[row] for row in rows], on_left=False)) for rows in groups]
         return _PaddedPack(**vars(replace(text, sequences=sequences)), batches=batches)
 
     def complete(self, prompts: list[Sequence], writer: Writer) -> None:
@@ -93,27 +95,38 @@ class PaddedModel(Model):
             tokens = self.placement.run_pass(lambda: writer.write(logits, rows))
             return torch.zeros_like(logits).scatter(1, tokens[:, None], 1)
 
-        inputs = self._on_device(self._batch([prompts[row] for row in rows], on_left=True))
+        inputs, sounds = self._batch([prompts[row] for row in rows], on_left=True)
         own = self.network.generation_config  # It may sample or penalise, and would fill in what is left unset.
         self.network.generation_config = GenerationConfig(
             max_new_tokens=limit, eos_token_id=self.stop_tokens, pad_token_id=self._family.end_token
         )
         try:
-            with self.arithmetic():
-                self.network.generate(**inputs, logits_processor=[choose], synced_gpus=False)
+            with self.arithmetic(), self._listening(sounds):
+                self.network.generate(**self._on_device(inputs), logits_processor=[choose], synced_gpus=False)
         finally:
             self.network.generation_config = own
 
     def _hidden(self, pack: Pack, *_: Any) -> Tensor:
         assert isinstance(pack, _PaddedPack)
         scored = {}
-        for rows, inputs in pack.batches:
-            for row, states in zip(rows, self._before_head(self._on_device(inputs)), strict=True):
+        for rows, inputs, sounds in pack.batches:
+            with self._listening(sounds):
+                of_batch = self._before_head(self._on_device(inputs))
+            for row, states in zip(rows, of_batch, strict=True):
                 scored[row] = states[self.put(torch.from_numpy(pack.sequences[row].scored))]
         hidden = torch.cat([scored[row] for row in sorted(scored)])
         if self.placement.in_lockstep and self._beside_text:  # Every rank must have the same gradients to reduce.
             hidden = hidden + sum(0 * self.network.get_parameter(name).flatten()[0] for name in self._beside_text)
         return hidden
+
+    def _listening(self, sounds: Filling) -> RemovableHandle:
+        """The sounds go into the first embeddings that the network looks up."""
+
+        def fill(_: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
+            handle.remove()
+            return self._with_sounds(embeddings, sounds)
+
+        return (handle := self.network.get_input_embeddings().register_forward_hook(fill))
 
     def _before_head(self, inputs: dict[str, Any]) -> Tensor:
         """The head is given one position, and its own input is kept."""
@@ -141,15 +154,17 @@ class PaddedModel(Model):
             batch.append(row)
         yield batch
 
-    def _batch(self, sequences: list[Sequence], on_left: bool) -> dict[str, Any]:
+    def _batch(self, sequences: list[Sequence], on_left: bool) -> tuple[dict[str, Any], Filling]:
         longest = max(map(len, sequences))
         ids, mask = np.full((len(sequences), longest), self._family.end_token), np.zeros((len(sequences), longest), int)
         for row, sequence in enumerate(sequences):
             place = slice(longest - len(sequence), None) if on_left else slice(len(sequence))
-            ids[row, place], mask[row, place] = sequence.ids[: len(sequence)], 1
-        images = [[slots.picture.decode() for slots in sequence.slots] for sequence in sequences]
+            ids[row, place], mask[row, place] = sequence.ids[: len(sequence)].clip(0), 1
+        images = [[slots.item.decode() for slots in sequence.slots] for sequence in sequences]
         text = {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
-        return text | self._family.media_inputs(text["input_ids"], images)
+        starts = np.arange(len(sequences)) * longest + mask.argmax(axis=1)
+        sounds = filling(starts, [sequence.heard for sequence in sequences], self.hearing)
+        return text | self._family.media_inputs(text["input_ids"], images), sounds
 
     def _on_device(self, inputs: dict[str, Any]) -> dict[str, Any]:
         tensors = {key: self.put(value) for key, value in inputs.items() if isinstance(value, Tensor)}

@@ -1,20 +1,23 @@
 """A rendered sample: what a model reads, and where it is scored."""
 
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stillhouse.data.audio import Clip
 from stillhouse.data.images import Picture
 
 Indices = NDArray[np.int64]
+Item = TypeVar("Item", Picture, Clip)
 
 
 @dataclass(frozen=True)
-class Slots:
-    """The positions that one picture's embeddings fill."""
+class Slots(Generic[Item]):
+    """The positions that the embeddings of one picture or one clip fill."""
 
-    picture: Picture
+    item: Item
     positions: Indices
 
 
@@ -28,7 +31,8 @@ class Sequence:
     """Which of the targets are the final answer. Empty where the outputs are pooled, and predict nothing."""
     prompt_length: int
     """Where the last assistant turn starts."""
-    slots: tuple[Slots, ...]
+    slots: tuple[Slots[Picture], ...]
+    heard: tuple[Slots[Clip], ...] = ()
 
     @property
     def targets(self) -> Indices:
@@ -37,6 +41,12 @@ class Sequence:
     def __len__(self) -> int:
         """The positions that have to be computed: nothing after the last scored one."""
         return int(self.scored[-1]) + 1
+
+    @property
+    def embeddings(self) -> tuple[dict[str, int], dict[str, int]]:
+        """Their number for each picture and for each clip, by digest."""
+        pictures = {slots.item.digest: len(slots.positions) for slots in self.slots}
+        return pictures, {slots.item.digest: len(slots.positions) for slots in self.heard}
 
     def prompt(self) -> "Sequence":
         """Up to the last assistant turn, scored only where that turn's first token is predicted."""

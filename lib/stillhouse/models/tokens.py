@@ -12,6 +12,8 @@ from stillhouse.models.sequence import Indices
 
 # Stands in for the first character of data that spells a special token. Readers refuse lone surrogates.
 _ESCAPE = "\ud800"
+SLOT, SLOT_ID = "\udfff", -1
+"""A place for an embedding, where the vocabulary has no token for one. No data can spell it either."""
 
 
 class Tokens:
@@ -40,11 +42,14 @@ class Tokens:
                 for t in special.values()
             ]
         )
-        self._real = np.arange(max(self.vocabulary.values()) + 1 + len(special))
+        backend.add_tokens([AddedToken(slot := f"<{nonce}>", normalized=False)])
+        self._real = np.arange(max(self.vocabulary.values()) + 2 + len(special))
+        self._real[backend.token_to_id(slot)] = SLOT_ID
         self._real[np.array(list(map(backend.token_to_id, self._aliases.values())))] = self.special
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))))
         self._initials = sorted({token[0] for token in self._aliases})
         self._unescape = {ord(_ESCAPE) + number: initial for number, initial in enumerate(self._initials)}
+        self._unescape[ord(SLOT)] = slot
 
     def escape(self, data: str) -> str:
         return self._pattern.sub(

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stillhouse.errors import InputError, suggest
 from stillhouse.models.family import Family, Network
-from stillhouse.recipe.schema import Group, Student
+from stillhouse.recipe.schema import ADDED, Group, Student
 
 
 class FusedLora(lora.Linear):
@@ -33,6 +33,7 @@ def make_trainable(network: Network, family: Family, settings: Student, seed: in
     weights = {name: w for name, w in network.named_parameters() if family.group_of(name) not in settings.freeze}
     if not weights:
         raise InputError("model.freeze leaves nothing of this model to train. Remove language from it.")
+    adapters = None
     if settings.lora and (targets := lora_targets(network, family, settings)):
         whole = [] if "projector" in settings.freeze else list(_projector(network, family))  # It is small.
         config = LoraConfig(
@@ -45,10 +46,11 @@ def make_trainable(network: Network, family: Family, settings: Student, seed: in
         )
         config._register_custom_module({nn.Linear: FusedLora})
         torch.manual_seed(seed)
-        return get_peft_model(network, config)
-    for weight in weights.values():
-        weight.requires_grad_(True)
-    return None
+        adapters = get_peft_model(network, config)
+    for name, weight in weights.items():
+        if not adapters or family.group_of(name) in ADDED:
+            weight.requires_grad_(True)
+    return adapters
 
 
 def freeze_head(network: Network) -> None:
@@ -79,7 +81,7 @@ def lora_targets(network: Network, family: Family, settings: Student) -> list[st
     wanted = settings.lora.targets or ()
     towers: dict[Group, list[str]] = defaultdict(list)
     for name in hidden_linear_layers(network):
-        if (group := family.group_of(name)) not in (*settings.freeze, "projector"):
+        if (group := family.group_of(name)) not in (*settings.freeze, "projector", *ADDED):
             towers[group].append(name)
     layers = [name for names in towers.values() for name in names]
     for ending in wanted:

@@ -126,8 +126,8 @@ def _describe(error: ErrorDetails) -> str:
         return f"cluster.images: give the file that `make push` writes, or an image for each of {', '.join(JOBS)}."
     message = {
         "missing": "this key is required. Add it.",
-        "union_tag_not_found": "this key is required. Choose from: distill, on_policy, sft.",
-        "union_tag_invalid": "unknown kind. Choose from: distill, on_policy, sft.",
+        "union_tag_not_found": "this key is required. Choose from: contrastive, distill, on_policy, sft.",
+        "union_tag_invalid": "unknown kind. Choose from: contrastive, distill, on_policy, sft.",
         "model_type": "expected a section of keys and values.",
         "tuple_type": "expected a list, such as [a, b].",
         "too_short": "this list has too few items.",
@@ -146,9 +146,10 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     if isinstance(settings["cluster"]["images"], str):
         _anchor(settings["cluster"], "images", folder)
     _anchor(settings["cache"], "path", folder)
-    for model in (each for each in (settings["model"], settings["objective"].get("teacher")) if isinstance(each, dict)):
-        if re.search("^[.~]|/$", model["path"]) or (folder / model["path"]).is_dir():  # Else a hub name.
-            _anchor(model, "path", folder)
+    student, teacher = settings["model"], settings["objective"].get("teacher")
+    for model, key in ((student, "path"), (teacher, "path"), (student["audio"], "encoder")):
+        if isinstance(model, dict) and (re.search("^[.~]|/$", model[key]) or (folder / model[key]).is_dir()):
+            _anchor(model, key, folder)  # Anything else is a name on the hub.
 
 
 def _resolved(source: dict[str, Any], folder: Path, key: str, count_key: str) -> list[dict[str, Any]]:

@@ -19,12 +19,30 @@ from pydantic import (
 from stillhouse.recipe.cluster import Cluster
 from stillhouse.recipe.section import Location, Section
 
-Group = Literal["vision", "audio", "projector", "language"]
+OwnGroup = Literal["vision", "audio", "projector", "language"]
+AddedGroup = Literal["ears"]
+"""These are new to a model, so they always train, and whole."""
+ADDED = get_args(AddedGroup)
+Group = Literal[OwnGroup, AddedGroup]
+Track = Literal["vision_only", "vision_mono", "vision_stereo"]
+TRACKS: tuple[Track, ...] = get_args(Track)
+"""By the channels that are heard."""
 Precision = Literal["bfloat16", "float16", "float32"]
 Pooling = Literal["last", "mean"]
 Parallelism = Literal["replicated", "sharded", "hybrid"]
 RetrievalMetric = Literal["precision_at_1", "recall_at_5", "recall_at_10", "mrr", "ndcg_at_10"]
-Metric = Literal["accuracy", "parse_rate", "loss", "kl", "answer_kl", "kl_closed", "answer_kl_closed", RetrievalMetric]
+ErrorMetric = Literal["loss", "kl", "answer_kl", "wer", "angular_error"]
+"""The lower the better. All others are shares."""
+Metric = Literal[
+    "accuracy",
+    "parse_rate",
+    "kl_closed",
+    "answer_kl_closed",
+    "valid_action_rate",
+    "success_rate",
+    ErrorMetric,
+    RetrievalMetric,
+]
 Share = Annotated[float, Field(ge=0, lt=1)]
 MimicItGroup = Literal["IMAGE_TEXT", "TEXT_ONLY", "VIDEO_TEXT", "IMAGE_TEXT_IN_CONTEXT"]
 
@@ -69,17 +87,20 @@ class Pretrained(Section):
         return self
 
 
+class NewEars(Section):
+    encoder: Location
+    revision: str | None = None
+    channels: Literal["mono", "stereo"] = "mono"
+    frames_per_token: Annotated[int, Field(ge=1, le=50)] = 5
+    """Of the encoder's 50 a second."""
+
+
 class Student(Pretrained):
-    freeze: tuple[Group, ...] = ("vision", "audio", "projector")
+    freeze: tuple[OwnGroup, ...] = ("vision", "audio", "projector")
+    audio: NewEars | None = None
     lora: Lora | None = None
     dtype: Literal["auto", Precision] = "auto"
     start_from: Promoted | None = None
-
-    @model_validator(mode="after")
-    def something_trains(self) -> Self:
-        if {"vision", "projector", "language"} <= set(self.freeze):
-            raise ValueError("freeze leaves nothing to train. Remove a group from it.")
-        return self
 
 
 class MimicIt(Section):
@@ -100,7 +121,9 @@ class Source(Section):
     split: str | None = None
     revision: str | None = None
     name: str | None = None
-    format: Literal["plain", "messages", "sharegpt", "completion", "mimicit", "thinkmorph", "pairs"] | None = None
+    format: (
+        Literal["plain", "messages", "sharegpt", "completion", "mimicit", "thinkmorph", "search", "pairs"] | None
+    ) = None
     columns: dict[str, str | None] = {}
     """Our field to the file's column. Null ignores the column of that name."""
     media_root: Location | None = None
@@ -113,6 +136,8 @@ class Source(Section):
     boxes: Literal["pixels", "thousandths"] | None = None
     interleaved: bool = False
     mimicit: MimicIt | None = None
+    track: Track | None = None
+    audio_seconds: PositiveFloat | None = None
 
     @property
     def is_on_hub(self) -> bool:
@@ -136,6 +161,9 @@ class Data(Section):
     max_length: PositiveInt | None = None
     failure_budget: Share = 0.001
     one_source_per_batch: bool = False
+    track: Track | None = None
+    audio_seconds: PositiveFloat | None = None
+    """These two are for sources that do not set them."""
     web_hosts: tuple[Annotated[str, Field(pattern=r"^(\*\.)?[A-Za-z0-9][A-Za-z0-9._-]*(:\d+)?$")], ...] = ()
 
     @model_validator(mode="after")
@@ -306,7 +334,7 @@ class Gate(Section):
     def has_a_bound(self) -> Self:
         if self.min is None and self.max is None:
             raise ValueError("give min, max or both.")
-        if self.metric not in ("loss", "kl", "answer_kl") and (self.min or 0) > 1:
+        if self.metric not in get_args(ErrorMetric) and (self.min or 0) > 1:
             raise ValueError(f"{self.metric} is a share of at most 1. Write 60% as 0.6.")
         return self
 
@@ -392,4 +420,6 @@ class Recipe(Section):
 
     @property
     def lr(self) -> float:
+        if self.model.audio and {"vision", "audio", "projector", "language"} <= set(self.model.freeze):
+            return self.train.lr or 1e-3
         return self.train.lr or (2e-4 if self.model.lora else 1e-5)

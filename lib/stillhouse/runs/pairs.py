@@ -19,7 +19,7 @@ def pair_inspector(renderer: Renderer, settings: Embedding, limit: int | None) -
     def size_of(item: Turn) -> Size:
         if (size := candidates.get(item.key)) is None:
             sequence = render_item(renderer, settings, item, limit)
-            size = Size(len(sequence), 0, {slots.picture.digest: len(slots.positions) for slots in sequence.slots})
+            size = Size(len(sequence), 0, *sequence.embeddings)
             if item.role == "candidate" and len(candidates) < _REMEMBERED:
                 candidates[item.key] = size
         return size
@@ -32,7 +32,8 @@ def pair_inspector(renderer: Renderer, settings: Embedding, limit: int | None) -
         ):
             raise RowError("The row has no candidate but its own target.")
         pictures = {picture: tokens for size in sizes for picture, tokens in size.pictures.items()}
-        return Size(max(size.tokens for size in sizes), 0, pictures)
+        clips = {clip: tokens for size in sizes for clip, tokens in size.clips.items()}
+        return Size(max(size.tokens for size in sizes), 0, pictures, clips)
 
     return Inspector(digest(renderer.fingerprint, renderer.context_length, limit, settings.model_dump()), inspect)
 

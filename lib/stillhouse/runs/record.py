@@ -13,6 +13,7 @@ from stillhouse.store import StorePath
 from stillhouse.store.documents import FORMAT_VERSION, DamagedError, check_version
 
 _LOCATION = {"path", "revision"}
+_OF_THE_MODEL: Any = {"path": True, "revision": True, "audio": {"encoder", "revision"}}
 _OF_THE_OBJECTIVE: Any = {"teacher": _LOCATION, "query_chunk": True, "target_chunk": True}
 _WITHOUT_EFFECT = {
     *("checkpoint_steps", "checkpoint_epochs", "checkpoint_minutes", "keep_checkpoints"),
@@ -86,7 +87,8 @@ def portable_settings(recipe: Recipe) -> dict[str, Any]:
 
 def _decisive(recipe: Recipe) -> dict[str, Any]:
     """The settings that decide the trained weights, apart from those that name files."""
-    model = recipe.model.model_dump(mode="json", exclude=_LOCATION) | {"freeze": sorted(set(recipe.model.freeze))}
+    model = recipe.model.model_dump(mode="json", exclude=_OF_THE_MODEL)
+    model["freeze"] = sorted(set(recipe.model.freeze))
     objective = recipe.objective.model_dump(mode="json", exclude=_OF_THE_OBJECTIVE)
     train = recipe.train.model_dump(mode="json", exclude=_WITHOUT_EFFECT) | {"lr": recipe.lr}
     if not recipe.train.steps:
@@ -104,7 +106,8 @@ def _mixing(recipe: Recipe) -> dict[str, Any]:
 
 def _reading(recipe: Recipe) -> dict[str, Any]:
     sources = {str(i): source.model_dump(exclude={"name", "files"}) for i, source in enumerate(recipe.data.train)}
-    return {"train": sources, "max_length": recipe.data.max_length, "eval": recipe.data.eval_share}
+    shared = recipe.data.model_dump(include={"max_length", "track", "audio_seconds"})
+    return {"train": sources, **shared, "eval": recipe.data.eval_share}
 
 
 def _flatten(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 import uuid
 from contextlib import nullcontext
 from functools import cached_property
+from operator import or_
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.facts import Size
@@ -26,7 +27,7 @@ from stillhouse.models.tuning import lora_targets
 from stillhouse.objectives.distill.teacher import require_same_vocabulary, teacher_sequence, trace_settings
 from stillhouse.ranks.team import Team
 from stillhouse.recipe import Recipe
-from stillhouse.recipe.schema import Contrastive, Distill, OnPolicy, Precision, Source, Taught
+from stillhouse.recipe.schema import TRACKS, Contrastive, Distill, OnPolicy, Precision, Source, Taught
 from stillhouse.runs.folder import RunFolder
 from stillhouse.runs.pairs import pair_inspector, require_wrong_targets
 from stillhouse.runs.record import Record, inputs_digest, portable_settings
@@ -64,7 +65,8 @@ class Run:
     def origin(self) -> Pretrained:
         """The model that `model.path` names."""
         settings = self.recipe.model
-        student = Pretrained(find_model(settings.path, settings.revision, "model.path"), settings.processor)
+        files = find_model(settings.path, settings.revision, "model.path")
+        student = Pretrained(files, settings.processor, settings.audio)
         if settings.lora and settings.lora.targets:
             lora_targets(student.outline(), student.family, settings)
         return student
@@ -78,11 +80,12 @@ class Run:
 
     @cached_property
     def teacher(self) -> Pretrained:
-        """Never a promoted model, so that traces outlive promotions."""
+        """Never a promoted model, so that traces outlive promotions. It has no new ears: they give only noise."""
         if not self.taught or not (settings := self.taught.other_model):
-            return self.origin
+            is_deaf = self.taught and self.recipe.model.audio
+            return Pretrained(self.origin.files, self.recipe.model.processor, teaches=True) if is_deaf else self.origin
         files = find_model(settings.path, settings.revision, "objective.teacher.path")
-        teacher = Pretrained(files, self.recipe.model.processor | settings.processor)
+        teacher = Pretrained(files, self.recipe.model.processor | settings.processor, teaches=True)
         require_same_vocabulary(self.origin.renderer, teacher.renderer)
         return teacher
 
@@ -151,8 +154,8 @@ class Run:
 
     def scan(self, key: str, sources: tuple[Source, ...], model: Pretrained, with_teacher: bool) -> Dataset:
         taught = self.taught if with_teacher else None
+        sources = tuple(self._completed(source, f"{key}.{number}", model) for number, source in enumerate(sources))
         if self.contrastive:
-            sources = tuple(source.model_copy(update={"format": "pairs"}) for source in sources)
             inspector = pair_inspector(model.renderer, self._embedding_from(model), self.recipe.data.max_length)
         else:
             inspector = self._inspector(model, taught)
@@ -161,18 +164,28 @@ class Run:
             # On-policy training needs no answers, but held-out rows do.
             answers = key != "data.train" or bool(self.recipe.data.eval_share) or not isinstance(taught, OnPolicy)
             web = Web(self.recipe.data.web_hosts, self.store / "web")
-            data = Dataset.scan(key, sources, taught is not None, inspector, shelf, web, answers)
+            data = Dataset.scan(key, sources, taught is not None, inspector, shelf, web, answers, model.channels)
         self._require_agreement(f"rows in {key}", data.digest)
         return data
+
+    def _completed(self, source: Source, key: str, model: Pretrained) -> Source:
+        """With what the rest of the recipe says about it."""
+        data = self.recipe.data
+        settings = {name: getattr(source, name) or getattr(data, name) for name in ("track", "audio_seconds")}
+        if TRACKS.index(track := settings["track"] or "vision_only") > model.channels:
+            raise InputError(
+                f"{key} has the track {track}, and the model has only {TRACKS[model.channels]}. "
+                "For a model without ears of its own, model.audio.channels chooses mono or stereo."
+            )
+        return source.model_copy(update=settings | ({"format": "pairs"} if self.contrastive else {}))
 
     def _inspector(self, model: Pretrained, taught: Taught | None) -> Inspector:
         limit, teacher = self.recipe.data.max_length, self.teacher.renderer if taught else None
 
         def inspect(sample: Sample) -> Size:
             sequence = model.renderer.render(sample.student_view(), limit)
-            hinted = self.as_teacher_sees(sample, sequence).slots if taught else ()
-            pictures = {slots.picture.digest: len(slots.positions) for slots in (*hinted, *sequence.slots)}
-            return Size(len(sequence.ids), len(sequence.scored), pictures)
+            hinted = self.as_teacher_sees(sample, sequence) if taught else sequence
+            return Size(len(sequence.ids), len(sequence.scored), *map(or_, hinted.embeddings, sequence.embeddings))
 
         limits = [(r.fingerprint, r.context_length) for r in (model.renderer, teacher) if r]
         wording = taught and (self.distill is None, taught.intro, taught.transition)
@@ -186,7 +199,8 @@ class Run:
     def weights(self, model: Pretrained) -> str:
         if model not in self._weights:
             with self.team.leader_first():
-                self._weights[model] = model.files.digest(self.store / "index/models")
+                own, *borrowed = (files.digest(self.store / "index/models") for files in model.all_files)
+            self._weights[model] = digest(own, borrowed) if borrowed else own
             self._require_agreement(f"weights for {model.files.key}", self._weights[model])
         return self._weights[model]
 
@@ -206,9 +220,15 @@ class Run:
     def require_something_to_learn(self) -> None:
         if self.contrastive and self.recipe.train.batch_size == 1 and not self.contrastive.mine:
             warn("With train.batch_size 1, a row without negatives of its own teaches nothing.")
-        only_sees = "language" in self.recipe.model.freeze and "projector" in self.origin.family.idle_without_pictures
-        if only_sees and self.origin.family.marker and not any(block.pictured for block in self.train_data.blocks):
-            raise InputError("model.freeze holds language and no row has a picture, so nothing would be learnt.")
+        if "language" not in self.recipe.model.freeze:
+            return
+        self.origin.prepare(network := self.origin.outline(), self.recipe)
+        media = {self.origin.family.medium_of(name) for name, w in network.named_parameters() if w.requires_grad}
+        facts = self.train_data.facts()
+        present = {"pictures": facts["pictured"].to_numpy().any(), "audio": facts["track"].to_numpy().any()}
+        if not any(present[medium] if medium else True for medium in media):
+            what = " or ".join(sorted("a picture" if medium == "pictures" else "audio" for medium in media))
+            raise InputError(f"model.freeze holds language and no row has {what}, so nothing would be learnt.")
 
     def require_unchanged(self, data: bool = True) -> None:
         """Refuse to continue a run that trained with other settings, weights or rows, or to replace a promoted one."""
@@ -228,6 +248,8 @@ class Run:
         """With the name and the hub's revisions that hold now."""
         settings = self.recipe.model_dump()
         settings["name"], settings["model"]["revision"] = self.folder.name, self.origin.files.revision
+        for encoder in self.origin.all_files[1:]:
+            settings["model"]["audio"]["revision"] = encoder.revision
         if self.taught and self.taught.other_model:
             settings["objective"]["teacher"]["revision"] = self.teacher.files.revision
         for key, number, source in self.recipe.data.sources:
@@ -292,6 +314,6 @@ class Run:
         return Recipe.model_validate(settings)
 
     def _digests(self, data: bool = True) -> dict[str, str]:
-        models = {model.files.key: model for model in (self.origin, self.teacher)}
+        models = {model.files.key: model for model in (self.teacher, self.origin)}
         digests = {key: digest(self.weights(model), model.renderer.fingerprint) for key, model in models.items()}
         return digests | ({"data.train": self.train_data.digest} if data else {})

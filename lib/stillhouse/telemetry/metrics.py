@@ -10,8 +10,8 @@ from collections import defaultdict
 from typing import Any
 
 COUNTERS = {
-    "feature_cache_hits": "Pictures whose features came from the cache.",
-    "feature_cache_misses": "Pictures that a frozen encoder had to encode.",
+    "feature_cache_hits": "Pictures and clips whose features came from the cache.",
+    "feature_cache_misses": "Pictures and clips that a frozen encoder had to encode.",
     "store_errors": "Requests to S3 that failed or were throttled.",
 }
 GAUGES = {

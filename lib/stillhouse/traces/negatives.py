@@ -1,4 +1,4 @@
-"""Mined negatives. A shard holds their text and pictures, so that training reads no other part of the data."""
+"""Mined negatives. A shard holds their text and media, so that training reads no other part of the data."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,9 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from stillhouse.data.audio import Clip
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.images import Picture
-from stillhouse.data.sample import Image, Part, Sample, Text, Turn
+from stillhouse.data.sample import Audio, Image, Part, Sample, Text, Turn
 from stillhouse.data.spool import Spool
 from stillhouse.data.tables import BLOCK_ROWS
 from stillhouse.errors import InputError
@@ -17,7 +18,8 @@ from stillhouse.store import StorePath
 from stillhouse.traces.tables import SPOOLED_SHARDS, WAY_OUT, Shards, decoded_table, encode_table
 
 ByPosition = Mapping[int, list[Turn]]
-_PARTS = pa.list_(pa.struct({"text": pa.string(), "image": pa.binary()}))
+_AUDIO = pa.struct({"content": pa.binary(), "window": pa.float64(), "is_mono": pa.bool_()})
+_PARTS = pa.list_(pa.struct({"text": pa.string(), "image": pa.binary(), "audio": _AUDIO}))
 
 
 class Negatives(Shards):
@@ -67,8 +69,12 @@ class Negatives(Shards):
 
 
 def _stored(part: Part) -> dict[str, Any]:
+    if isinstance(part, Audio):
+        return {"audio": {"content": part.clip.data, "window": part.clip.window, "is_mono": part.clip.is_mono}}
     return {"text": part.text} if isinstance(part, Text) else {"image": part.picture.data}
 
 
 def _restored(part: dict[str, Any]) -> Part:
+    if part.get("audio"):
+        return Audio(Clip(**part["audio"]))
     return Text(part["text"]) if part["image"] is None else Image(Picture(part["image"]))

@@ -110,7 +110,10 @@ def test_thinkmorph():
         ({"question": "Q", "answer": "A", "image": "a.png", "crop": {"bytes": png(0)}}, "'crop' holds pictures"),
         ({"question": "<image> Q", "answer": "A", "image": None}, "more places"),
         ({"messages": chat(("user", "<image>Q"), ("assistant", "A")), "images": []}, "marks 1 places"),
-        ({"question": "Q", "answer": "A", "audio": "a.wav"}, "audio"),
+        (
+            {"question": "Q", "answer": "A", "audio": None, "messages": chat(("user", "<audio>Q"), ("assistant", "A"))},
+            "1 places for audio",
+        ),
         ({"messages": chat(("user", "Q"))}, "must end with the assistant"),
         ({"messages": chat(("user", "Q"), ("assistant", ""))}, "has no text"),
         ({"messages": chat(("tool", "Q"), ("assistant", "A"))}, "role 'tool'"),

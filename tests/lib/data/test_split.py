@@ -52,5 +52,5 @@ def test_no_picture_is_on_both_sides_and_failed_rows_count_once(tmp_path):
 
 
 def test_a_share_that_leaves_a_side_empty_is_refused(tmp_path):
-    with pytest.raises(InputError, match="Rows with a picture in common stay together"):
+    with pytest.raises(InputError, match="Rows with a picture or audio in common stay together"):
         split(tmp_path, map(row, (0, 2, 4)), 0.5)

@@ -36,7 +36,7 @@ def test_figures_cover_all_ranks_even_when_each_has_another_source(project):
     assert line["tokens"] == sum(map(len, sequences))
     assert line["tokens_per_second"] == pytest.approx(line["tokens"] / line["seconds"], rel=0.01)
     flops = TextFlops(model.renderer.family, model.decoder, model.head).of(sequences)
-    flops += sum(StageFlops(stage, backward=True).of(4) for stage in model.features.live)
+    flops += sum(StageFlops(stage, backward=True).of(4) for stage in model.sight.live)
     assert line["mfu"] == pytest.approx(flops / line["seconds"] / 3e9, rel=0.01)
     assert 0.2 < line["data_wait_seconds"] <= line["seconds"]
 

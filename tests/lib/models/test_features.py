@@ -74,7 +74,7 @@ def test_one_cache_serves_every_job_and_the_trained_model(project, tmp_path):
 def test_a_frozen_bfloat16_encoder_gives_what_the_stock_modules_give(project):
     run = project.open("objective.kind=sft", "model.dtype=bfloat16")
     model = load(run)
-    media = model.features.load(samples_of(run)[2].pictures)
+    media = model.sight.load(samples_of(run)[2].pictures)
     stock = Reference(project.model).model.get_image_features(torch.stack([item.tensor for item in media]))
     expected = torch.cat(stock.pooler_output)
-    assert (model.features.embed(media) - expected).norm() < 0.02 * expected.norm()
+    assert (model.sight.embed(media) - expected).norm() < 0.02 * expected.norm()

@@ -126,7 +126,7 @@ def test_a_frozen_encoder_sees_a_picture_once_however_full_the_cache_is(opened, 
     def tiles(*settings):
         run = opened(*settings)
         _, gradients = one_step(run, model := load(run))
-        return model.features.tiles_encoded, gradients
+        return model.sight.tiles_encoded, gradients
 
     (once, expected), (ours, gradients) = tiles("cache.gigabytes=0"), tiles(f"cache.gigabytes={gigabytes}", *CHUNKS)
     assert ours == once > 0

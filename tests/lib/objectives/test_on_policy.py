@@ -144,8 +144,8 @@ def test_noise_takes_the_place_of_the_hints_alone(project):
         for each in (run.taught, run.taught.model_copy(update={"noise": False}))
     )
     assert noisy.ids.tolist() == real.ids.tolist()
-    assert [isinstance(slots.picture, Noise) for slots in noisy.slots] == [False, True]
-    [pixels] = model.pack([noisy]).media[1].tensor
+    assert [isinstance(slots.item, Noise) for slots in noisy.slots] == [False, True]
+    [pixels] = model.pack([noisy]).pictures.media[1].tensor
     assert (float(pixels.mean()), float(pixels.std())) == pytest.approx((0, 1), abs=0.05)
     project.write("train.jsonl", [{"question": "what?", "teacher_text": "it is green"}])
     [row] = samples_of(project.open(objective(noise=True)))

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from stillhouse.data.formats import completion, messages, mimicit, pairs, plain, sharegpt, thinkmorph
-from stillhouse.data.formats.cells import PICTURE_FIELDS, Cells, as_list, looks_like_picture
-from stillhouse.data.media import VIDEO_NAME, Places
+from stillhouse.data.formats import completion, ignored, messages, mimicit, pairs, plain, search, sharegpt, thinkmorph
+from stillhouse.data.formats.cells import MEDIA_FIELDS, Cells, Hearing
+from stillhouse.data.media import Places
 from stillhouse.data.sample import Sample, Text, Turn
 from stillhouse.data.web import Web
 from stillhouse.errors import InputError, RowError, suggest
@@ -20,6 +20,7 @@ READERS: dict[str, Callable[[Cells, Source], list[Turn]]] = {
     "completion": completion.read,
     "mimicit": mimicit.read,
     "thinkmorph": thinkmorph.read,
+    "search": search.read,
     "pairs": pairs.read,
 }
 _NEEDS: tuple[tuple[str, tuple[str, ...]], ...] = (
@@ -30,16 +31,16 @@ _NEEDS: tuple[tuple[str, tuple[str, ...]], ...] = (
     *(("completion", pair) for pair in completion.PAIRS),
     ("mimicit", ("instruction", "answer")),
     ("thinkmorph", ("question", "answer")),
+    ("search", search.NEEDS),
 )
 """The fields with which a format can read a row. Of two formats that can, the first does."""
 _PROMPTS = ("question", "prompt", "query", "instruction")
-_ANSWERS = ("answer", "completion", "response", "output")
+_ANSWERS = ("answer", "completion", "response", "output", "answers")
 _FIELDS = (
     *("id", "system", "question", "answer", "messages", "conversations", "prompt", "completion"),
-    *("history", "objects", "teacher_text", *PICTURE_FIELDS),
+    *("history", "objects", "teacher_text", *MEDIA_FIELDS, *search.FIELDS),
 )
 """Those that `columns` can map."""
-_ANOTHER_PICTURE = re.compile(r"\d$|teacher")
 
 
 def parse_row(
@@ -50,21 +51,22 @@ def parse_row(
     unread: set[str] | None = None,
     web: Web | None = None,
     answers: bool = True,
+    channels: int = 2,
 ) -> Sample:
     """Reads no picture, unless boxes need its size. Adds the columns that it has no use for to `unread`."""
-    cells = Cells(row, source.columns, Places(folder, web), hints, answers)
-    if any(as_list(cells.get(field, [])) for field in ("audio", "audios")):
-        raise RowError("The row has audio, and only text, images and video are supported.")
+    hearing = Hearing(channels, source.track, source.audio_seconds)
+    cells = Cells(row, source.columns, Places(folder, web), hints, answers, hearing)
     if (cells.has("completion") or cells.has("messages")) and cells.unread().get("label") is False:
         raise RowError(
             "The row's label is false, which in TRL marks a bad answer. Remove such rows, "
             "or set columns: {label: null} on the source to train on them."
         )
-    turns = READERS[_given_format(source) or _detect(cells, source)](cells, source)
+    turns = READERS[name := _given_format(source) or _detect(cells, source)](cells, source)
     if source.format != "pairs" and (system := cells.text("system", source.system or "")) and turns[0].role != "system":
         turns.insert(0, Turn("system", (Text(system),)))
-    sample = Sample(tuple(turns), id=str(cells.get("id", cells.get("pid", ""))))
-    (pairs.refuse_ignored_pictures if source.format == "pairs" else _refuse_ignored_pictures)(cells, source)
+    decision = search.decision(cells) if name == "search" else None
+    sample = Sample(tuple(turns), id=str(cells.get("id", cells.get("pid", ""))), decision=decision)
+    (pairs if name == "pairs" else ignored).refuse_ignored_media(cells, source)
     if unread is not None:
         unread.update(cells.unread())
     return sample if hints else sample.student_view()
@@ -77,6 +79,8 @@ def _given_format(source: Source) -> str | None:
 def _detect(cells: Cells, source: Source) -> str:
     if cells.has("messages"):
         return "messages"
+    if cells.has_column("observations") and (cells.has_column("pose") or cells.has_column("history_actions")):
+        return "search"
     if any(map(cells.has, thinkmorph.SIGNS)):
         return "thinkmorph"
     return _nearest(_NEEDS, cells.has, source)[0]
@@ -93,23 +97,6 @@ def _nearest(
             return name, lacking
         (begun if any(map(has, fields)) else others).append((name, lacking))
     return (begun or others)[0]
-
-
-def _refuse_ignored_pictures(cells: Cells, source: Source) -> None:
-    """Training without a picture, because its column has another name, would be a silent wrong result."""
-    if None in (source.columns.get("image", ""), source.columns.get("images", "")):
-        return
-    has_its_own = cells.expects_media() or cells.has_column("problem_image_0")
-    for column, value in cells.unread().items():
-        # Beside a picture, a file name such as `image_path` only says where that picture came from.
-        if looks_like_picture(value, by_name=not has_its_own or bool(_ANOTHER_PICTURE.search(column))):
-            is_video = any(VIDEO_NAME.search(item) for item in as_list(value) if isinstance(item, str))
-            field = "video" if is_video else "images" if has_its_own else "image"
-            raise RowError(
-                f"Column {column!r} holds pictures that would be ignored. On the source, set columns: "
-                f"{{{field}: {column}}} to show them to the student, "
-                f"{{teacher_images: {column}}} for the teacher alone, or {{{column}: null}} to ignore them."
-            )
 
 
 def check_fields(source: Source, key: str) -> None:

@@ -1,4 +1,4 @@
-"""A row's cells under our field names, read as text or as pictures."""
+"""A row's cells under our field names, read as text, pictures or audio."""
 
 import ast
 import io
@@ -7,18 +7,26 @@ import math
 import re
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from tokenize import STRING, TokenError, generate_tokens
 from typing import Any
 
+from stillhouse.data.audio import Clip, encode_sound
 from stillhouse.data.images import Picture
-from stillhouse.data.media import PICTURE_NAME, VIDEO_NAME, Places, is_bare_base64
-from stillhouse.data.sample import Image, Part, Text
+from stillhouse.data.media import (
+    PICTURE_NAME,
+    Places,
+)
+from stillhouse.data.sample import Audio, Image, Part, Text
 from stillhouse.data.video import Video, evenly_spaced
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.schema import Source, Track
 
-PICTURE_FIELDS = ("image", "images", "video", "videos", "teacher_image", "teacher_images")
+MEDIA_FIELDS = (
+    *("image", "images", "video", "videos", "teacher_image", "teacher_images"),
+    *("audio", "audios", "audio_path", "teacher_audio", "teacher_audios"),
+)
 _FRAMES = 8
 _LONGEST_LITERAL = 1 << 20
 """Python's parser needs hundreds of times its input in memory."""
@@ -26,21 +34,35 @@ _PARSING = threading.Lock()
 """In Python 3.11, `ast` fails when two threads use it at once."""
 
 
+@dataclass(frozen=True)
+class Hearing:
+    channels: int = 2
+    """That the model takes."""
+    track: Track | None = None
+    seconds: float | None = None
+
+
 class Cells:
     def __init__(
-        self, row: dict[str, Any], columns: dict[str, str | None], places: Places, hints: bool, answers: bool = True
+        self,
+        row: dict[str, Any],
+        columns: dict[str, str | None],
+        places: Places,
+        hints: bool,
+        answers: bool,
+        hearing: Hearing,
     ) -> None:
         self._row = row
         self._cells = {column.strip().lower(): value for column, value in row.items()} | row
         self._columns = columns
         self._taken = {column.strip().lower() for column in columns.values() if column}
-        self._places = places
+        self._places, self.hearing = places, hearing
         self._read = {field.lower() for field, column in columns.items() if column is None}
         self.wants_hints, self.needs_answer = hints, answers
 
     def of(self, row: dict[str, Any]) -> "Cells":
         """Another row of the same file."""
-        return Cells(row, self._columns, self._places, self.wants_hints)
+        return Cells(row, self._columns, self._places, self.wants_hints, True, self.hearing)
 
     def has(self, field: str) -> bool:
         """Whether the cell holds something. Unlike `get`, it does not count as a use."""
@@ -80,9 +102,25 @@ class Cells:
             return []
         return [Image(self.picture(value), privileged) for value in values]
 
-    def shown(self, source: Source) -> list[Image]:
-        """The student's pictures, then the frames of its videos."""
-        return self.images("image", "images") + [frame for frames in self.videos(source) for frame in frames]
+    def shown(self, source: Source) -> list[Part]:
+        """The student's pictures, then the frames of its videos, then its audio."""
+        frames = [frame for frames in self.videos(source) for frame in frames]
+        return [*self.images("image", "images"), *frames, *self.clips("audio", "audios")]
+
+    def expects_audio(self) -> bool:
+        return self.has_column("audio") or self.has_column("audios")
+
+    def clips(self, *fields: str, optional: bool = False) -> list[Audio]:
+        """If they are `optional`, a model without ears does without them."""
+        return [part for each in self.heard(*fields) for part in each if self.hearing.channels or not optional]
+
+    def heard(self, *fields: str) -> list[list[Audio]]:
+        """What the track leaves of each clip."""
+        return list(map(self.audio, self._media(*fields)))
+
+    def audio(self, value: Any) -> list[Audio]:
+        is_mono = self.hearing.channels == 1 or self.hearing.track == "vision_mono"
+        return [] if self.hearing.track == "vision_only" else [Audio(self._clip(value, is_mono))]
 
     def videos(self, source: Source) -> list[list[Image]]:
         """The frames of each."""
@@ -100,10 +138,19 @@ class Cells:
 
     def hints(self) -> list[Part]:
         text = self.text("teacher_text", "")
-        return [*self.images("teacher_image", "teacher_images", privileged=True), *([Text(text, True)] if text else [])]
+        images = self.images("teacher_image", "teacher_images", privileged=True)
+        clips = [Audio(self._clip(v), True) for v in self._media("teacher_audio", "teacher_audios") if self.wants_hints]
+        return [*images, *clips, *([Text(text, True)] if text else [])]
 
     def picture(self, value: Any) -> Picture:
         return Picture(self._places.content(value))
+
+    def _clip(self, value: Any, is_mono: bool = False) -> Clip:
+        if isinstance(value, dict) and value.get("array") is not None:
+            value = encode_sound(value["array"], value.get("sampling_rate"))
+        elif isinstance(value, dict):
+            value = value.get("data") or value
+        return Clip(self._places.content(value), self.hearing.seconds, is_mono)
 
     def _media(self, *fields: str) -> list[Any]:
         values = (value for field in fields for value in as_list(self.get(field, []), "[{"))
@@ -112,7 +159,7 @@ class Cells:
     def column(self, field: str) -> str:
         column = self._columns.get(field, field)
         # With {teacher_images: images}, the student must not get that column under its own name.
-        taken = field in PICTURE_FIELDS and field not in self._columns and field in self._taken
+        taken = field in MEDIA_FIELDS and field not in self._columns and field in self._taken
         if column is None or taken:
             return "\0"
         return column if column in self._cells else column.strip().lower()
@@ -150,17 +197,3 @@ def as_text(value: Any, field: str) -> str:
     if re.search("[\ud800-\udfff]", text):
         raise RowError(f"The {field} holds half of a Unicode surrogate pair.")
     return text
-
-
-def looks_like_picture(value: Any, by_name: bool) -> bool:
-    """`by_name` also counts text that ends like the name of a picture or a video, and bare base64."""
-    if isinstance(value, list):
-        return any(looks_like_picture(item, by_name) for item in value)
-    if isinstance(value, str) and by_name and (items := as_list(value)) != [value]:
-        return looks_like_picture(items, by_name)
-    if isinstance(value, dict):
-        return "bytes" in value and looks_like_picture(value["bytes"] or value.get("path"), by_name=True)
-    if isinstance(value, str):
-        is_named = by_name and (PICTURE_NAME.search(value) or VIDEO_NAME.search(value) or is_bare_base64(value))
-        return value.startswith("data:image/") or bool(is_named)
-    return isinstance(value, bytes) and value.startswith((b"\x89PNG", b"\xff\xd8", b"RIFF", b"GIF8", b"BM", b"II*"))

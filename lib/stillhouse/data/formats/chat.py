@@ -1,13 +1,14 @@
-"""From messages to turns, with the row's pictures and videos in the places that the messages mark."""
+"""From messages to turns, with the row's pictures, videos and audio in the places that the messages mark."""
 
 import re
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
 from stillhouse.data.formats.cells import Cells, as_list, as_text
 from stillhouse.data.formats.grounding import grounded
 from stillhouse.data.media import PICTURE_NAME
-from stillhouse.data.sample import Image, Part, Role, Text, Turn
+from stillhouse.data.sample import Audio, Image, Part, Role, Text, Turn
 from stillhouse.errors import RowError
 from stillhouse.recipe.schema import Source
 
@@ -17,9 +18,10 @@ _KINDS = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
     **dict.fromkeys(("video", "video_url"), "video"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
 }
 _Piece = Part | str
-"""`image` or `video` stands for the row's next one."""
+"""`image`, `video` or `audio` stands for the row's next one."""
 
 
 def listed_messages(value: Any, field: str) -> list[dict[str, Any]]:
@@ -52,10 +54,15 @@ def with_tagged_pictures(messages: list[dict[str, Any]]) -> list[dict[str, Any]]
 
 
 def turns_of(messages: list[dict[str, Any]], cells: Cells, source: Source) -> list[Turn]:
-    media = {"video": cells.videos(source), "image": [[image] for image in cells.images("image", "images")]}
+    media: dict[str, Sequence[Sequence[Part]]] = {
+        "audio": cells.heard("audio", "audios"),
+        "video": cells.videos(source),
+        "image": [[image] for image in cells.images("image", "images")],
+    }
     # LLaVA marks a video as it marks a picture.
     markers = {"<image>": "image" if media["image"] or not media["video"] else "video"} if cells.expects_media() else {}
     markers |= {"<video>": "video"} if media["video"] else {}
+    markers |= {"<audio>": "audio"} if cells.expects_audio() else {}
     if len(messages) == 1 and messages[0]["role"] == "assistant" and any(media.values()):
         chat = _interleaved(_pieces(messages[0]["content"], markers, cells, source))
     else:
@@ -72,7 +79,9 @@ def turns_of(messages: list[dict[str, Any]], cells: Cells, source: Source) -> li
         if places == 0:
             opening[:0] = [kind] * len(items)
         elif places != len(items):
-            raise RowError(f"The chat marks {places} places for {kind}s, but the row has {len(items)}.")
+            raise RowError(
+                f"The chat marks {places} places for {kind}{'s' * (kind != 'audio')}, but the row has {len(items)}."
+            )
     opening += cells.hints()
 
     context = {n for n, message in enumerate(messages) if message["role"] == "assistant" and _is_left_out(message)}
@@ -80,7 +89,7 @@ def turns_of(messages: list[dict[str, Any]], cells: Cells, source: Source) -> li
     turns = [
         Turn(
             role,
-            tuple(part for p in pieces for part in (next(unplaced[p]) if isinstance(p, str) else [p])),
+            tuple(part for p in pieces for part in (next(unplaced[p]) if isinstance(p, str) else [p])) or (Text(""),),
             n in context,
         )
         for n, (role, pieces) in enumerate(chat)
@@ -88,8 +97,9 @@ def turns_of(messages: list[dict[str, Any]], cells: Cells, source: Source) -> li
     for number, turn in enumerate(turns, 1):
         if turn.role == "assistant" and not turn.text.strip() and (cells.needs_answer or number < len(turns)):
             raise RowError(f"Message {number} is the assistant's and has no text.")
-        if turn.role == "assistant" and turn.text.strip() in markers and any(media.values()):
-            raise RowError(f"Message {number} answers with a picture, and only text can be trained on.")
+        is_medium = turn.text.strip() in markers and any(media.values())
+        if turn.role == "assistant" and (is_medium or any(isinstance(part, Audio) for part in turn.parts)):
+            raise RowError(f"Message {number} answers with a picture or audio, and only text can be trained on.")
     turns = grounded([turn for turn in turns if turn.role != "system" or turn.text], cells, source)
     while turns and (turns[-1].role != "assistant" or turns[-1].is_context):
         turns.pop()
@@ -125,11 +135,13 @@ def _pieces(content: Any, markers: dict[str, str], cells: Cells, source: Source)
 def _listed_part(item: Any, cells: Cells, source: Source) -> list[_Piece]:
     name = item.get("type") if isinstance(item, dict) else type(item).__name__
     if not (kind := _KINDS.get(str(name))):
-        raise RowError(f"A message has content of type {name!r}. Use text, image or video.")
+        raise RowError(f"A message has content of type {name!r}. Use text, image, video or audio.")
     if kind == "text":
         return [Text(as_text(item.get("text"), "text of a message"))]
-    if not (inline := next(filter(None, map(item.get, (kind, f"{kind}_url", "path", "url", "base64"))), None)):
+    if not (inline := next(filter(None, map(item.get, (kind, f"{kind}_url", name, "path", "url", "base64"))), None)):
         return [kind]
+    if kind == "audio":
+        return [*cells.audio(inline)]
     return [*cells.frames(inline, source)] if kind == "video" else [Image(cells.picture(inline))]
 
 

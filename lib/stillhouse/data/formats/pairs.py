@@ -1,26 +1,28 @@
-"""Rows for retrieval: a query, its target, and any negatives or candidates. Each is text, pictures or both."""
+"""Rows for retrieval: a query, its target, and any negatives or candidates. Each is text, pictures, audio or a mix."""
 
 import re
 from collections.abc import Collection
 from typing import Any
 
 from stillhouse.data.formats import mmeb
-from stillhouse.data.formats.cells import Cells, as_list, as_text, is_empty, looks_like_picture
+from stillhouse.data.formats.cells import Cells, as_list, as_text, is_empty
+from stillhouse.data.formats.ignored import looks_like_audio, looks_like_picture
 from stillhouse.data.media import VIDEO_NAME
 from stillhouse.data.sample import Image, Part, Role, Text, Turn
 from stillhouse.errors import RowError
 from stillhouse.recipe.schema import Source
 
 SIDES: dict[Role, tuple[str, ...]] = {
-    "query": ("query", "query_text", "query_image", "anchor", *mmeb.QUERY),
-    "target": ("target", "target_text", "target_image", "positive", *mmeb.TARGET),
+    "query": ("query", "query_text", "query_image", "query_audio", "anchor", *mmeb.QUERY),
+    "target": ("target", "target_text", "target_image", "target_audio", "positive", *mmeb.TARGET),
 }
 """The fields that can make each up."""
 FIELDS = (
     *(*SIDES["query"], *SIDES["target"], "negatives", "candidates"),
     *("id", "instruction", "target_instruction", *mmeb.FIELDS),
 )
-NEGATIVE = r"negative(_text|_image)?(_\d+)?"
+NEGATIVE = r"negative(_text|_image|_audio)?(_\d+)?"
+_KINDS = ("image", "audio", "text")
 _HOLDS_PICTURES = re.compile(r"(^|_)(image|img|picture|photo)s?(_?(path|url|file|name)s?)?$", re.IGNORECASE)
 
 
@@ -39,27 +41,30 @@ def lacking(present: Collection[str], needs_both: bool) -> list[str]:
     return absent if needs_both or len(absent) == len(SIDES) else []
 
 
-def refuse_ignored_pictures(cells: Cells, _: Source) -> None:
+def refuse_ignored_media(cells: Cells, _: Source) -> None:
     for column, value in cells.unread().items():
-        if cells.needs_answer and looks_like_picture(value, by_name=True):
+        is_audio = looks_like_audio(value, by_name=True)
+        if cells.needs_answer and (is_audio or looks_like_picture(value, by_name=True)):
+            what, kind = ("audio", "audio") if is_audio else ("pictures", "image")
             raise RowError(
-                f"Column {column!r} holds pictures that would be ignored. On the source, set columns: "
-                f"{{FIELD: {column}}} with query_image, target_image or negative_image for FIELD, "
+                f"Column {column!r} holds {what} that would be ignored. On the source, set columns: "
+                f"{{FIELD: {column}}} with query_{kind}, target_{kind} or negative_{kind} for FIELD, "
                 f"or {{{column}: null}} to ignore them."
             )
 
 
 def _plain(cells: Cells, source: Source) -> list[Turn]:
     sides = {
-        role: fields[:3] if any(map(cells.has_column, fields[:3])) else fields[3:4] for role, fields in SIDES.items()
+        role: fields[:4] if any(map(cells.has_column, fields[:4])) else fields[4:5] for role, fields in SIDES.items()
     }
     items = [(role, _joined(cells, fields)) for role, fields in sides.items()]
     items += [("negative", parts) for parts in _listed(cells, "negatives")]
     items += [("negative", parts) for parts in _listed(cells, "negative")]
-    items.append(("negative", _joined(cells, ("negative_text", "negative_image"))))
+    items.append(("negative", _joined(cells, tuple(f"negative_{kind}" for kind in _KINDS))))
     found = (re.fullmatch(NEGATIVE, name.strip().lower()) for name in (*cells.unread(), *source.columns))
     for number in sorted({match[2] for match in found if match and match[2]}):
-        items.append(("negative", _joined(cells, tuple(f"negative{kind}{number}" for kind in ("", "_text", "_image")))))
+        fields = (f"negative{number}", *(f"negative_{kind}{number}" for kind in _KINDS))
+        items.append(("negative", _joined(cells, fields)))
     if cells.needs_answer and cells.has_column("candidates"):
         listed = cells.get("candidates")
         if not isinstance(listed, list) and as_list(listed) in ([listed], []):
@@ -80,21 +85,23 @@ def _listed(cells: Cells, field: str) -> list[list[Part]]:
 
 
 def _parts(cells: Cells, field: str, value: Any) -> list[Part]:
-    """A picture is known by its bytes, by its file's ending or by its column's name."""
+    """A picture or a sound is known by its bytes, by its file's ending or by its field's name."""
     if is_empty(value):
         return []
     kind = field.rstrip("_0123456789").rpartition("_")[2]
     if kind == "text":
         return [_text(value, field)]
     items = as_list(value, "[{")
+    if kind == "audio" or all(looks_like_audio(item, by_name=True) for item in items):
+        return [part for item in items for part in cells.audio(item)]
     is_picture = kind == "image" or bool(_HOLDS_PICTURES.search(cells.column(field)))
     holds_pictures = is_picture or looks_like_picture(items, by_name=True) or any(map(_is_compound, items))
     if isinstance(value, list) or (holds_pictures and items != [value]):
         return [part for item in items for part in _parts(cells, field, item)]
     if _is_compound(value):
-        return [part for key in ("image", "text") for part in _parts(cells, f"{field}_{key}", value.get(key))]
+        return [part for key in _KINDS for part in _parts(cells, f"{field}_{key}", value.get(key))]
     if isinstance(value, dict) and not value.keys() & {"bytes", "path", "url"}:
-        raise RowError(f"The {field} has the keys {', '.join(value)[:200]}, and only text and image are read.")
+        raise RowError(f"The {field} has the keys {', '.join(value)[:200]}, and only text, image and audio are read.")
     if isinstance(value, str) and VIDEO_NAME.search(value):
         raise RowError(f"The {field} names a video, which retrieval does not read.")
     return [Image(cells.picture(value)) if holds_pictures or isinstance(value, bytes | dict) else _text(value, field)]
@@ -106,7 +113,7 @@ def _text(value: Any, field: str) -> Text:
 
 
 def _is_compound(value: Any) -> bool:
-    return isinstance(value, dict) and bool(value) and value.keys() <= {"text", "image"}
+    return isinstance(value, dict) and bool(value) and value.keys() <= set(_KINDS)
 
 
 def _item(role: Role, parts: list[Part], instruction: str) -> Turn:
@@ -114,4 +121,4 @@ def _item(role: Role, parts: list[Part], instruction: str) -> Turn:
     if len(texts) > 1:
         raise RowError(f"The {role} holds {len(texts)} texts. Join them, or give each a row of its own.")
     text = "\n".join(filter(None, [instruction, *texts]))
-    return Turn(role, (*(part for part in parts if isinstance(part, Image)), *([Text(text)] if text else [])))
+    return Turn(role, (*(part for part in parts if not isinstance(part, Text)), *([Text(text)] if text else [])))

@@ -7,7 +7,7 @@ from stillhouse.data.formats.chat import listed_messages, turns_of, with_tagged_
 from stillhouse.data.sample import Turn
 from stillhouse.recipe.schema import Source
 
-_MARKER_ON_ITS_LINE = re.compile(r"\n?(<image>|<video>)\n?")
+_MARKER_ON_ITS_LINE = re.compile(r"\n?(<image>|<video>|<audio>)\n?")
 
 
 def read(cells: Cells, source: Source) -> list[Turn]:
@@ -18,8 +18,9 @@ def read(cells: Cells, source: Source) -> list[Turn]:
         else:
             answer = item.get("assistant", item.get("gpt"))
             messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    has_markers = cells.expects_media() or cells.expects_audio()
     for message in messages:
         # LLaVA's line break belongs to its prompt format, and each model's template writes its own.
-        if isinstance(message["content"], str) and message["role"] == "user" and cells.expects_media():
+        if isinstance(message["content"], str) and message["role"] == "user" and has_markers:
             message["content"] = _MARKER_ON_ITS_LINE.sub(r"\1", message["content"])
     return turns_of(with_tagged_pictures(messages), cells, source)

@@ -11,7 +11,7 @@ _SUFFIXES = range(8)
 
 
 def read(cells: Cells, source: Source) -> list[Turn]:
-    problem = cells.shown(source) + cells.images(*(f"problem_image_{i}" for i in _SUFFIXES))
+    problem = [*cells.shown(source), *cells.images(*(f"problem_image_{i}" for i in _SUFFIXES))]
     question = Text(cells.text("question", source.prompt))
     answer = Text(cells.answer() and f"<answer>{cells.answer()}</answer>")
     # The published files spell it "resoning".

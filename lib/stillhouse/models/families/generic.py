@@ -72,7 +72,7 @@ class Generic(Family):
     def expand(self, picture: Picture) -> str:
         return self._expansion(picture.size)
 
-    def group_of(self, name: str) -> Group:
+    def own_group_of(self, name: str) -> Group:
         return next((group for group, pattern in _GROUPS.items() if re.search(pattern, name)), "language")
 
     def media_inputs(self, ids: Tensor, images: list[list[Image.Image]]) -> dict[str, Any]:

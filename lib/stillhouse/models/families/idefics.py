@@ -85,7 +85,7 @@ class Idefics(Family):
         changes = np.zeros(len(pack.ids), np.int64)
         follows_eos = np.roll(pack.ids.numpy() == self.tokenizer.eos_token_id, 1)
         changes[follows_eos | (pack.offsets.numpy() == 0)] = -1
-        changes[pack.slots.numpy()] = np.arange(1, len(pack.slots) + 1)
+        changes[pack.pictures.slots.numpy()] = np.arange(1, len(pack.pictures.slots) + 1)
         latest = np.maximum.accumulate(np.where(changes, np.arange(len(changes)), 0))
         return (changes[latest] - 1).clip(-1)
 

@@ -86,7 +86,7 @@ class QwenVL(Family):
         """A picture's slots lie on its grid, and the text goes on after its longer side."""
         steps, offsets = np.ones(len(sequence), np.int64), np.zeros((3, len(sequence)), np.int64)
         for slots in sequence.slots:
-            rows, columns = self.grid(slots.picture)
+            rows, columns = self.grid(slots.item)
             offsets[1:, slots.positions] = np.divmod(np.arange(rows * columns), columns)
             steps[slots.positions] = 0
             steps[slots.positions[-1]] = max(rows, columns)
@@ -96,6 +96,6 @@ class QwenVL(Family):
         if fillers is None:
             return super().inputs(network, pack, None, put)
         first, *deeper = fillers.split(self.text_config.hidden_size, dim=-1)
-        is_slot = torch.zeros(1, len(pack.ids), dtype=torch.bool).index_fill(1, pack.slots, True)
+        is_slot = torch.zeros(1, len(pack.ids), dtype=torch.bool).index_fill(1, pack.pictures.slots, True)
         stack = {"visual_pos_masks": put(is_slot), "deepstack_visual_embeds": deeper} if deeper else {}
         return super().inputs(network, pack, first, put) | stack

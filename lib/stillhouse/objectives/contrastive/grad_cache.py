@@ -31,7 +31,7 @@ def cached_vectors(model: Model, groups: list[list[Sequence]]) -> Iterator[Tenso
         torch.manual_seed(seeds[-1])
         return [*vectors, pooled(model, next(packs))[: len(last)]]
 
-    with model.features.kept(bool(earlier)):
+    with model.sight.kept(bool(earlier)), model.hearing.kept(bool(earlier)):
         *detached, live = model.placement.apart(first_pass, gathered=False)
         leaf = torch.cat([*detached, live.detach()]).requires_grad_()
         again = model.packed(earlier)

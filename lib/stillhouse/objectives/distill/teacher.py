@@ -48,6 +48,11 @@ def require_same_vocabulary(student: Renderer, teacher: Renderer) -> None:
 
 def teacher_sequence(teacher: Renderer, settings: Taught, sample: Sample, student: Sequence) -> Sequence:
     """The sample with its hints, which must leave the student's targets as they are."""
+    if student.heard and not teacher.family.ears and not sample.has_hints:
+        raise RowError(
+            "The teacher cannot hear the row's audio. Give it a transcript as teacher_text, "
+            "or set objective.teacher to a model that hears."
+        )
     try:
         sequence = teacher.render(sample.teacher_view(settings.intro, settings.transition))
     except RowError as error:

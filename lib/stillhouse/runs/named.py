@@ -1,8 +1,6 @@
-"""The model that a command line names: a promoted one, a run's or any other."""
+"""The model that a command line or a program names: a promoted one, a run's or any other."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,7 @@ from stillhouse.errors import InputError
 from stillhouse.evaluation.promotion import Promotions
 from stillhouse.models.cache import FeatureCache
 from stillhouse.models.files import cache_folder, find_model
-from stillhouse.models.hardware import native_precision, out_of_memory_advice, pick_device
+from stillhouse.models.hardware import native_precision, pick_device
 from stillhouse.models.loading import Pretrained
 from stillhouse.models.model import Model
 from stillhouse.recipe import Recipe
@@ -25,15 +23,13 @@ def find_named(model: Recipe | str) -> Pretrained:
     return Pretrained(find_model(_of_recipe(model) if isinstance(model, Recipe) else _at(model), None, "MODEL"), {})
 
 
-@contextmanager
-def load_named(pretrained: Pretrained) -> Iterator[Model]:
+def load_named(pretrained: Pretrained) -> Model:
     """As `evaluate` scored it: an export is saved in the precision of its run."""
     path = pretrained.files.path
     exported = ("://" in path or Path(path).is_absolute()) and is_published(locate(path))
     saved_in: Any = str(pretrained.family.config.dtype).removeprefix("torch.")
     precision = saved_in if exported else native_precision(pick_device())
-    with out_of_memory_advice("The model needs a larger device."):
-        yield pretrained.load(precision, FeatureCache(LocalPath(cache_folder()), gigabytes=0))
+    return pretrained.load(precision, FeatureCache(LocalPath(cache_folder()), gigabytes=0))
 
 
 def _of_recipe(recipe: Recipe) -> str:
