@@ -21,6 +21,8 @@ from benchmarks import workloads
 from benchmarks.measure import Cost, measure
 from stillhouse.models.hardware import native_precision, pick_device
 from stillhouse.models.weights import read_shapes
+from stillhouse.recipe import load_recipe
+from stillhouse.runs.run import Run
 from stillhouse.store import LocalPath
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -48,8 +50,11 @@ def timed(work: str, peer: Cost, ours: Cost, target: float | None, agreement: st
 
 
 class Bench:
-    def __init__(self, scratch: Path, data: Path, pairs: Path, speech: Path, model: str, count: int) -> None:
+    def __init__(
+        self, scratch: Path, data: Path, pairs: Path, speech: Path, robot: Path, model: str, count: int
+    ) -> None:
         self.scratch, self.model, self.pairs, self.speech = scratch, model, pairs, speech
+        self.robot = robot.resolve()
         # Without instructions for it, one step in bfloat16 takes minutes.
         self.dtype = os.environ["BENCH_DTYPE"] = native_precision(pick_device())
         charts = workloads.charts(data)
@@ -207,20 +212,36 @@ def hearing(bench: Bench) -> Iterator[Line]:
     yield timed(f"Audio, 3 epochs, {len(rows)} clips", peer, ours, 2, bench.agreement(output, store))
 
 
+def policy(bench: Bench) -> Iterator[Line]:
+    output, store = bench.folder(), bench.folder()
+    source = f"data.train={{path: {bench.robot}, robot: {{episodes: [0, 2], stride: {412 // len(bench.rows)}}}}}"
+    settings = [source, "objective={kind: action, horizon: 16, noise_draws: 1}", "train.epochs=3"]
+    ours = bench.ours("run", bench.robot, *settings, store=store)
+    peer = measure("benchmarks.peers.policy", recipe := store / "runs/bench/recipe.yaml", output)
+    samples = 3 * len(Run(load_recipe(recipe)).train_data)
+    rates = f"{samples / peer.seconds:.2f} and {samples / ours.seconds:.2f} samples a second"
+    yield timed(
+        f"Policy, 3 epochs of {samples // 3} frames", peer, ours, 2, f"{rates}, {bench.agreement(output, store)}"
+    )
+    measure("benchmarks.peers.policy", recipe, output, "--latency")
+    measure("benchmarks.latency", recipe, store / "result.json")
+    seconds = [json.loads((side / "result.json").read_text())["seconds"] for side in (output, store)]
+    yield Line("One chunk of actions", *(f"{each:.3f} s" for each in seconds), seconds[0] / seconds[1], None)
+
+
 CASES: dict[str, Callable[[Bench], Iterator[Line]]] = {
     case.__name__: case
     for case in (
         *(one_epoch, three_epochs, no_repeats, encoder, collect, evaluate),
-        *(on_policy, on_policy_long, contrastive, contrastive_three_epochs, hearing),
+        *(on_policy, on_policy_long, contrastive, contrastive_three_epochs, hearing, policy),
     )
 }
 
 
 def _trained_parameters(store: Path) -> int:
-    if (adapter := store / "runs/bench/adapter/adapter_model.safetensors").exists():
-        return sum(tensor.size for tensor in load_file(adapter).values())
-    shapes = read_shapes(LocalPath(ears := store / "runs/bench/model/ears.safetensors"), ears.stat().st_size)
-    return sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("projector"))
+    [state] = sorted(store.glob("runs/bench/checkpoints/step-*"))[-1].glob("*/state.safetensors")
+    shapes = read_shapes(LocalPath(state), state.stat().st_size)
+    return sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("weights/"))
 
 
 def _lines(file: Path) -> list[dict[str, Any]]:
@@ -234,13 +255,16 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=shared / "data/chartqa/train.parquet")
     parser.add_argument("--pairs", type=Path, default=shared / "data/twemoji/train.parquet")
     parser.add_argument("--speech", type=Path, default=shared / "data/fsdd/train.parquet")
+    parser.add_argument("--robot", type=Path, default=shared / "data/lerobot_v21_cr5_banana")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rows", type=int, default=96)
     options = parser.parse_args()
     if not options.data.is_file():
         sys.exit(f"{options.data} does not exist. Pass --data with a Parquet file of id, image, question and answer.")
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(Path(scratch), options.data, options.pairs, options.speech, options.model, options.rows)
+        bench = Bench(
+            Path(scratch), options.data, options.pairs, options.speech, options.robot, options.model, options.rows
+        )
         pictures = len({row["image"]["bytes"] for row in bench.rows})
         print(
             f"{options.model} in {bench.dtype}, {len(bench.rows)} rows on {pictures} pictures, {os.cpu_count()} cores.",

@@ -7,6 +7,8 @@ from rich.text import Text
 
 from stillhouse.data.sample import Sample
 from stillhouse.models.embedding import render_item
+from stillhouse.models.policy.expert import Design
+from stillhouse.models.policy.slots import prompt_of
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Indices
 from stillhouse.runs.run import Run
@@ -30,7 +32,8 @@ def check(run: Run) -> None:
     statistics = report_data(run)
     run.require_unchanged()
     run.require_something_to_learn()
-    report_estimates(run, statistics)
+    design = Design(settings=run.action, fleet=run.robots.fit()) if run.action else None
+    report_estimates(run, run.as_policy(design) if design else run.origin, statistics)
 
     sample, renderer = next(run.train_data.samples()), run.origin.renderer
     if run.contrastive:
@@ -38,9 +41,25 @@ def check(run: Run) -> None:
         for item in sample.turns[:3]:
             sequence = render_item(renderer, run.embedding, item)
             _show(f"The {item.role} is", renderer, sequence.ids[:-1], sequence.scored)
+    elif design and sample.motion:
+        _show_robots(run, design, sample)
     else:
         _show_conversation(run, sample)
     say("Ready to run.")
+
+
+def _show_robots(run: Run, design: Design, sample: Sample) -> None:
+    for name, member in design.fleet.robots.items():
+        body = member.body
+        say(f"\n{name} has the cameras {list(body.cameras)}.")
+        say(f"  It has the state {dict(body.state)} and the action {dict(body.action)}.")
+    prompt = prompt_of(run.origin.renderer, sample)
+    _show(
+        f"{sample.origin}. Before its state and its slots, the policy sees",
+        run.origin.renderer,
+        prompt.ids[:-1],
+        prompt.scored[:0],
+    )
 
 
 def _show_conversation(run: Run, sample: Sample) -> None:

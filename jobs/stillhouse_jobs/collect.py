@@ -16,12 +16,15 @@ from stillhouse.runs.skipped import is_over_budget
 from stillhouse.telemetry import log, progress, warn
 from stillhouse.traces.archive import Archive
 from stillhouse.traces.shard import Trace
+from stillhouse_jobs.fit import fit_robots
 from stillhouse_jobs.mine import mine_negatives
 
 
 def collect(run: Run) -> None:
     if run.distill:
         _collect_traces(run)
+    elif run.action:
+        fit_robots(run)
     elif run.contrastive and run.contrastive.mine:
         mine_negatives(run, run.contrastive)
     elif run.contrastive:

@@ -25,7 +25,7 @@ def report_data(run: Run) -> Statistics:
 
     train, *held_out = figures = list(map(Statistics, sides))
     for statistics in figures:
-        _describe(statistics, with_hints=run.taught is not None)
+        _describe(statistics, run.taught is not None, run.contrastive is not None)
     for statistics in held_out:
         _compare(statistics, train)
     return train
@@ -39,17 +39,17 @@ def _list_bad_rows(data: Dataset) -> None:
         say(f"\n{count} rows in {data.key}:{''.join(lines)}")
 
 
-def _describe(statistics: Statistics, with_hints: bool) -> None:
+def _describe(statistics: Statistics, with_hints: bool, is_retrieval: bool) -> None:
     key, sources = statistics.data.key, statistics.sources
     say("")
     supervised = sum(figures.supervised for figures in sources.values())
     for source, figures in sources.items():
         hints = f", {figures.hinted:,} with hints for the teacher" if with_hints else ""
         say(f"{key}, {source}: {figures.rows:,} usable rows, {figures.pictured:,} with pictures{hints}.")
-        if supervised:  # Retrieval has none.
+        if supervised:  # Retrieval and robots have none.
             share = f" ({figures.supervised / supervised:.0%} of all, before any mixing)" if len(sources) > 1 else ""
             say(f"  {figures.tokens:,} tokens, of which {figures.supervised:,} are supervised{share}.")
-    length = "their length" if supervised else "the length of their longest query or target"
+    length = "their length" if not is_retrieval else "the length of their longest query or target"
     if clips := len(statistics.embeddings("clip")):
         tracks = ", ".join(f"{rows:,} {track}" for track, rows in statistics.tracks.items() if rows)
         say(f"{key} has {clips:,} distinct clips. Rows by track: {tracks}.")

@@ -7,13 +7,14 @@ from stillhouse.data.mixing import Mixture
 from stillhouse.data.statistics import Statistics
 from stillhouse.engine.loop import plan_steps
 from stillhouse.models.estimates import activations_per_token, cached_values, state_bytes
+from stillhouse.models.loading import Pretrained
 from stillhouse.objectives.distill.teacher import temperatures
 from stillhouse.runs.run import Run
 from stillhouse.traces.shard import estimated_bytes
 from stillhouse_jobs.output import say
 
 
-def report_estimates(run: Run, statistics: Statistics) -> None:
+def report_estimates(run: Run, model: Pretrained, statistics: Statistics) -> None:
     plan, steps = plan_steps(run.recipe, run.train_data)
     say(f"\nPlan: {steps:,} steps, {plan.steps_per_epoch:,} to an epoch.")
     if isinstance(plan, Mixture):
@@ -25,15 +26,15 @@ def report_estimates(run: Run, statistics: Statistics) -> None:
         shape = run.distill.top_k, len(temperatures(run.distill))
         size = estimated_bytes(len(run.train_data.blocks), len(run.train_data), tokens, *shape)
         say(f"Traces: up to about {decimal(size)}.")
-    _report_memory(run, statistics)
+    _report_memory(run, model, statistics)
 
 
-def _report_memory(run: Run, statistics: Statistics) -> None:
+def _report_memory(run: Run, model: Pretrained, statistics: Statistics) -> None:
     """`auto` counts as bfloat16: this machine is seldom the one that trains."""
-    recipe, family = run.recipe, run.origin.family
+    recipe, family = run.recipe, model.family
     dtype = getattr(torch, precision := recipe.model.dtype.replace("auto", "bfloat16"))
-    network = run.origin.outline()
-    run.origin.prepare(network, recipe)
+    network = model.outline()
+    model.prepare(network, recipe)
     if size := cached_values(family, network, statistics) * dtype.itemsize:
         budget = recipe.cache.gigabytes
         excess = f", of which cache.gigabytes admits {budget:g} GB" if size > budget * 1e9 else ""

@@ -11,6 +11,7 @@ from stillhouse.models.embedding import Exported
 from stillhouse.models.export import export
 from stillhouse.models.hardware import out_of_memory_advice
 from stillhouse.models.model import Model
+from stillhouse.objectives.action import ActionObjective
 from stillhouse.objectives.contrastive.objective import ContrastiveObjective
 from stillhouse.objectives.distill.objective import DistillObjective
 from stillhouse.objectives.on_policy.objective import OnPolicyObjective
@@ -34,14 +35,14 @@ def train(run: Run) -> None:
     run.require_something_to_learn()
     if run.distill:
         data = run.usable(run.archive.covered(data))
-    elif recipe.collects:
+    elif run.contrastive and recipe.collects:
         run.negatives.require_all(data)
     held_out = run.usable(run.eval_data) if recipe.train.validation_steps else None
-    record = run.write_record()
+    student, record = run.student, run.write_record()
 
     with out_of_memory_advice(_LESS_MEMORY):
         choose = partial(choose_spread, team, recipe.train)
-        model = run.student.load_trainable(run.precision, run.cache, recipe, choose)
+        model = student.load_trainable(run.precision, run.cache, recipe, choose)
         objective = objective_for(run, model)
         parameters = sum(weight.numel() for weight in model.trainable.values())
         kind = "with LoRA" if model.adapters else "without LoRA"
@@ -61,7 +62,7 @@ def train(run: Run) -> None:
         model.placement.bring_to_leader(model.network)
 
     more = _beside_the_model(run)
-    team.decide(lambda: export(model, run.student.files, folder.model, folder.adapter, more))
+    team.decide(lambda: export(model, student.files, folder.model, folder.adapter, more))
     log(f"The model is in {folder.model}.")
 
 
@@ -80,6 +81,8 @@ def objective_for(run: Run, model: Model) -> Objective:
         return ContrastiveObjective(
             model, run.contrastive, run.embedding, run.negatives if run.contrastive.mine else None
         )
+    if run.action:
+        return ActionObjective(model, run.recipe.train.seed)
     if not run.taught:
         return SftObjective(model)
     if run.taught.other_model:

@@ -1,13 +1,24 @@
 """A trained model in a Python program."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from stillhouse.data.formats import parse_row
+from stillhouse.data.formats.cells import as_text
+from stillhouse.data.images import Picture
+from stillhouse.data.media import Places
+from stillhouse.data.robots.lerobot import robot_turns
+from stillhouse.data.robots.motion import Motion, Values, width_of
+from stillhouse.data.sample import Sample
 from stillhouse.errors import InputError
 from stillhouse.models.embedding import exported_settings
 from stillhouse.models.generation import generate
+from stillhouse.models.policy.acting import act
 from stillhouse.recipe import Recipe
 from stillhouse.recipe.schema import Source
 from stillhouse.runs.named import find_named, load_named
@@ -53,3 +64,49 @@ class Assistant:
 def _cells(values: Any) -> list[Any]:
     items = [values] if isinstance(values, str | bytes | Path) else values
     return [str(item) if isinstance(item, Path) else item for item in items]
+
+
+class Policy:
+    """Maps what a robot observes to its next actions, as `evaluate` does."""
+
+    def __init__(self, model: Recipe | str | Path, robot: str | None = None) -> None:
+        """`robot` names one of the data sets that it was trained on. It is needed if there were several."""
+        pretrained = find_named(str(model) if isinstance(model, Path) else model)
+        if not pretrained.design:
+            raise InputError(f"{pretrained.files.path} is no policy. Train it with objective.kind action.")
+        fleet = pretrained.design.fleet
+        if robot is None and len(fleet.robots) > 1:
+            raise InputError(f"Name the robot: one of {', '.join(fleet.robots)}.")
+        self.robot = robot or next(iter(fleet.robots))
+        self.body = fleet.member(self.robot).body
+        """Its `cameras`, and the groups of its `state` and its `action` in their order."""
+        self._model = load_named(pretrained)
+
+    def act(self, images: Mapping[str, Any], state: Any, instruction: str, seed: int = 0) -> Values:
+        """Steps by degrees of freedom, in the robot's units.
+
+        `images` has a picture for each camera: a PIL image, an RGB array of bytes, a path or a file's bytes.
+        """
+        cameras, values = self.body.cameras, np.asarray(state, np.float32)
+        if set(images) != set(cameras):
+            raise InputError(f"{self.robot} needs a picture from each of {list(cameras)}, and got {list(images)}.")
+        if values.shape != (width_of(self.body.state),) or np.isinf(values).any():
+            raise InputError(f"The state must be {width_of(self.body.state)} finite numbers: {dict(self.body.state)}.")
+        turns = robot_turns(
+            {camera: _picture(images[camera]) for camera in cameras}, as_text(instruction, "instruction")
+        )
+        motion = Motion(self.robot, self.body, values, np.zeros((0, width_of(self.body.action)), np.float32))
+        return act(self._model, [Sample(turns, motion=motion)], seed)[0]
+
+
+def _picture(image: Any) -> Picture:
+    if isinstance(image, np.ndarray):
+        if image.dtype != np.uint8 or image.shape[2:] != (3,):
+            raise InputError(
+                f"An array must be height by width by RGB in uint8, and not {image.shape} in {image.dtype}."
+            )
+        image = Image.fromarray(image)
+    if isinstance(image, Image.Image):
+        image.save(content := io.BytesIO(), "PNG", compress_level=0)
+        return Picture(content.getvalue())
+    return Picture(Places(LocalPath(Path.cwd())).content(_cells(image)[0]))

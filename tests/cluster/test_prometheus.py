@@ -19,6 +19,7 @@ from stillhouse.telemetry.metrics import COUNTERS, GAUGES
 from tests.support.control_plane import fetch, start, until
 from tests.support.needs import program
 from tests.support.recipes import in_bucket
+from tests.support.robots import add_robots
 
 pytestmark = pytest.mark.cluster
 
@@ -72,6 +73,9 @@ def test_prometheus_gets_the_final_values_of_a_real_run_and_every_panel_has_data
             "train.epochs=1",
             **variables,
         )
+        robots = [*add_robots(project), "name=acts", "objective.decoder=diffusion", "train.epochs=1"]
+        project("collect", *robots)
+        project.ranks(1, "train", *robots, **variables)
         time.sleep(1)
 
         assert [last(f'stillhouse_exit_code{{run="test", stage="{job}"}}') for job in ports] == [0, 0, 3]
@@ -83,11 +87,11 @@ def test_prometheus_gets_the_final_values_of_a_real_run_and_every_panel_has_data
 
         dashboard = json.loads((MONITORING / "dashboard.json").read_text())
         expressions = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-        filled = [re.sub(r"\$__\w+", "5m", expression).replace("$run", "test|drawn") for expression in expressions]
+        filled = [re.sub(r"\$__\w+", "5m", expression).replace("$run", "test|drawn|acts") for expression in expressions]
         assert [expression for expression in filled if not query(expression)] == []
         [selector] = [each["query"] for each in dashboard["templating"]["list"] if each["name"] == "run"]
         metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", selector).groups()
-        assert {series["metric"][label] for series in query(metric)} == {"test", "drawn"}
+        assert {series["metric"][label] for series in query(metric)} == {"test", "drawn", "acts"}
 
         exported = set(json.loads(fetch(own, "/api/v1/label/__name__/values"))["data"])
         assert {f"stillhouse_{name}" for name in [*GAUGES, *(f"{name}_total" for name in COUNTERS)]} <= exported

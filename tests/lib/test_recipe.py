@@ -92,7 +92,10 @@ def test_the_manual_lists_every_key():
     sections, page = (
         Section.__subclasses__(),
         page
-        + "".join((ROOT / f"docs/{name}.md").read_text() for name in ("kubernetes", "on-policy", "retrieval", "audio")),
+        + "".join(
+            (ROOT / f"docs/{name}.md").read_text()
+            for name in ("kubernetes", "on-policy", "retrieval", "audio", "robots")
+        ),
     )
     sections += [each for section in sections for each in section.__subclasses__()]
     assert [key for section in sections for key in section.model_fields if not re.search(rf"[`.]{key}[`.]", page)] == []

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tests.support.ranks import Hook, Ranks, send, send_once_there
+from tests.support.robots import ACTION, SOURCES, add_robots
 from tests.support.rows import MIXED, as_json, clip, inline, pair_rows, plain_rows
 
 OBJECTIVES = {"sft": ["objective.kind=sft"], "distill": ["objective.kind=distill"]}
@@ -18,7 +19,9 @@ OBJECTIVES["contrastive"] = [
     "objective={kind: contrastive, temperature: 0.5, symmetric: true, hardness: 1, target_chunk: 2}",
     "data={train: [pairs.jsonl, repeats.jsonl]}",
 ]
-TUNINGS = {"lora": [], "whole": ["model.lora=null", "model.freeze=[]"]}
+OBJECTIVES["action"] = [*ACTION, "objective.decoder=diffusion", "objective.flow_weight=1"]
+OBJECTIVES["action"] += ["objective.expert_attention=true", f"data.train=[{', '.join(SOURCES)}, one.jsonl]"]
+TUNINGS = {"lora": [], "whole": ["model.lora=false", "model.freeze=[]"]}
 # Nine rows from two sources, so that an epoch's last step leaves all ranks but one empty. Small packs give
 # ranks unequal numbers of passes. Adam's usual epsilon would blow up gradients that are only rounding.
 COMMON = [
@@ -47,6 +50,8 @@ def settings(request, project):
     project.write("train.jsonl", [row | {"image": None} for row in plain_rows(5)])
     project.write("pairs.jsonl", pair_rows(5))
     project.write("repeats.jsonl", [{"query": f"is {n // 2} red?", "target": ["yes", "no"][n % 2]} for n in range(4)])
+    project.write("one.jsonl", plain_rows(2))
+    add_robots(project)
     project("collect", *COMMON, *OBJECTIVES[request.param])
     return [*COMMON, *OBJECTIVES[request.param]]
 

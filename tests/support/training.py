@@ -24,7 +24,7 @@ def one_step(run, model=None):
     model.network.zero_grad()
     step = objective_for(run, model).prepare(samples := samples_of(run))
     step = step.roll_out([(1, place) for place in range(len(samples))]) if step.roll_out else step
-    counts = {name: sum(term.counts) for name, term in step.terms.items()}
+    counts = {name: max(1, sum(term.counts)) for name, term in step.terms.items()}
     losses = {name: sums.sum() / counts[name] for name, sums in accumulate(step, counts, torch.Tensor.backward).items()}
     losses["loss"] = sum(term.weight * losses[name] for name, term in step.terms.items())
     return losses, {name: weight.grad for name, weight in model.trainable.items()}

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from stillhouse.data.files import find_files, fixed_part, name_in
 from stillhouse.data.hub import pinned_revision
+from stillhouse.data.robots.lerobot import LeRobot
 from stillhouse.digests import digest
 from stillhouse.errors import InputError
 from stillhouse.recipe import Recipe, parse_recipe
@@ -45,7 +46,8 @@ def with_todays_files(recipe: Recipe) -> tuple[Recipe, str]:
         elif source.path.startswith("s3://"):
             files = find_files(source, f"data.{key}.{number}", hints=False)
             stamps.append([(str(entry.path), entry.version) for file in files for entry in file.entries])
-            if len(files) * len(settings["data"][key]) <= _FILES_TO_PIN and str(files[0].entry.path) != source.path:
+            is_few = len(files) * len(settings["data"][key]) <= _FILES_TO_PIN
+            if is_few and not isinstance(files[0].table, LeRobot) and str(files[0].entry.path) != source.path:
                 pinned["files"] = [name_in(source, file.entry) for file in files]
     return Recipe.model_validate(settings), digest(stamps)
 

@@ -79,13 +79,14 @@ class Dataset:
         web: Web | None = None,
         answers: bool = True,
         channels: int = 2,
+        horizon: int = 0,
     ) -> "Dataset":
         """Index every file, keeping the indexes on the `shelf` for later jobs."""
         files = []
         for number, source in enumerate(sources):
             check_fields(source, f"{key}.{number}")
             found = find_files(source, f"{key}.{number}", hints, web)
-            files.append([replace(file, answers=answers, channels=channels) for file in found])
+            files.append([replace(file, answers=answers, channels=channels, horizon=horizon) for file in found])
         segments = []
         with progress(f"Reading {key}", None) as advance:
             for name, source, its_files in zip(_names(sources), sources, files, strict=True):

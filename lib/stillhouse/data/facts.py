@@ -53,11 +53,15 @@ def facts_of(sample: Sample, size: Size) -> dict[str, Any]:
     """`subject` is what the row asks about: the student's pictures and audio, or without any the user's words.
 
     For retrieval, only the query and the target count. The steps of a search have its first view in common.
+    A robot's frame is about its episode.
     """
     student = sample.student_view()
     if student.turns[0].role == "query":
         student = Sample(student.turns[:2])
     shown = sorted({item.file_digest for item in student.media[: 1 if sample.decision else None]})
+    media = [item.file_digest for item in sample.media]
+    if sample.motion:  # Episodes may have a frame in common, such as that of the robot at rest.
+        shown = media = [sample.motion.episode]
     return {
         "content": bytes.fromhex(sample.digest()),
         "subject": _number(digest(shown or [turn.text for turn in student.turns if turn.role in ("user", "query")])),
@@ -65,7 +69,7 @@ def facts_of(sample: Sample, size: Size) -> dict[str, Any]:
         "hinted": sample.has_hints,
         "tokens": size.tokens,
         "supervised": size.supervised,
-        "media": sorted({_number(item.file_digest) for item in sample.media}),
+        "media": sorted(set(map(_number, media))),
         "pictures": list(map(_number, size.pictures)),
         "picture_tokens": list(size.pictures.values()),
         "track": TRACKS.index(sample.track),

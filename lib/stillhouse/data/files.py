@@ -1,19 +1,23 @@
 """The files that a source names, and the samples in each."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import PurePosixPath
 
 from stillhouse.data.formats import parse_row
 from stillhouse.data.globs import glob_pattern, split_glob
 from stillhouse.data.hub import hub_root, split_files
+from stillhouse.data.robots.lerobot import LeRobot, robot_tables
+from stillhouse.data.robots.metadata import INFO
 from stillhouse.data.sample import Sample
 from stillhouse.data.tables import TABLES, Row, Table
 from stillhouse.data.tables.mimicit import Joined
 from stillhouse.data.web import Web
 from stillhouse.errors import InputError, RowError
 from stillhouse.recipe.schema import Source
-from stillhouse.store import Entry, locate
+from stillhouse.store import Entry, StorePath, locate
 from stillhouse.telemetry import warn
 
 _OTHER_TABLES = (".arrow", ".gz", ".zst", ".xlsx")
@@ -34,16 +38,22 @@ class DataFile:
     """Whether a row needs one."""
     channels: int = 2
     """Of audio, that the model takes."""
+    horizon: int = 0
+    """The actions in a robot's row."""
 
     @property
     def entries(self) -> tuple[Entry, ...]:
         """This file, and those that it is joined with."""
-        return (self.entry, *(self.table.companions if isinstance(self.table, Joined) else ()))
+        return (self.entry, *(self.table.companions if isinstance(self.table, Joined | LeRobot) else ()))
 
     def sample(self, row: Row, unread: set[str] | None = None) -> Sample:
         cells = row[1]
         if isinstance(cells, RowError):
             raise cells
+        if isinstance(self.table, LeRobot):
+            if not self.horizon:
+                raise InputError(f"{self.key}: {self.source.path} is robot data, which needs objective.kind action.")
+            return self.table.sample(cells, self.horizon)
         folder = locate(self.source.media_root) if self.source.media_root else self.entry.path.parent
         return parse_row(cells, self.source, folder, self.hints, unread, self.web, self.answers, self.channels)
 
@@ -54,6 +64,10 @@ class DataFile:
 
 
 def find_files(source: Source, key: str, hints: bool, web: Web | None = None) -> list[DataFile]:
+    if root := _robot_root(source):
+        return [DataFile(table.entry, table, source, key, hints, web) for table in robot_tables(root, source, key)]
+    if source.robot:
+        raise InputError(f"{key}.robot is for a LeRobot data set, and {source.path} has no {INFO}.")
     entries = sorted(_matches(source, key), key=lambda entry: str(entry.path))
     if source.files:
         found = {name_in(source, entry): entry for entry in entries}
@@ -66,6 +80,13 @@ def find_files(source: Source, key: str, hints: bool, web: Web | None = None) ->
             "Fix the path; a relative one starts at the recipe's folder."
         )
     return [DataFile(entry, _table(entry, source, key), source, key, hints, web) for entry in entries]
+
+
+def _robot_root(source: Source) -> StorePath | None:
+    if PurePosixPath(source.path).suffix.lower() in TABLES:
+        return None
+    root = hub_root(source) if source.is_on_hub else locate(source.path)
+    return root if (root / INFO).exists() else None
 
 
 def _table(entry: Entry, source: Source, key: str) -> Table:
@@ -86,6 +107,13 @@ def name_in(source: Source, entry: Entry) -> str:
 
 def refuse_swept_in(train: Sequence[Source], held_out: Sequence[Source]) -> None:
     """A folder or glob of training files often holds the test file too, which would inflate every score."""
+    for source, other in product(train, held_out):
+        if source.path == other.path and _robot_root(source):
+            starts, stops = zip(
+                *((each.robot and each.robot.episodes) or (0, math.inf) for each in (source, other)), strict=True
+            )
+            if max(starts) < min(stops):
+                warn(f"Episodes of {source.path} are in both data.train and data.eval. Set robot.episodes on each.")
     reserved = {e.path: other.path for n, other in enumerate(held_out) for e in _matches(other, f"data.eval.{n}")}
     for number, source in enumerate(train if reserved else ()):
         for entry in _matches(source, f"data.train.{number}"):
@@ -105,6 +133,8 @@ def _suffix(entry: Entry) -> str:
 
 def _matches(source: Source, key: str) -> Iterable[Entry]:
     pattern = source.path
+    if _robot_root(source):
+        return ()
     if source.is_on_hub:
         root = hub_root(source)
         tables = [entry for entry in root.list() if _is_visible(entry.path.below(root)) and _is_table(entry)]

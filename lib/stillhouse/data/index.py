@@ -14,6 +14,7 @@ from stillhouse.data.facts import FactsWriter, Size, facts_of, writing_facts
 from stillhouse.data.files import DataFile
 from stillhouse.data.formats import check_columns
 from stillhouse.data.images import DECODING_VERSION
+from stillhouse.data.robots.lerobot import LeRobot
 from stillhouse.data.sample import Sample
 from stillhouse.data.tables import BLOCK_ROWS, Extent, Row
 from stillhouse.data.tables.base import every_row
@@ -99,7 +100,7 @@ def index_file(
     """The index and the place of its facts. They are made anew if the file or one that it names has changed."""
     settings = file.source.model_dump(exclude={"path", "files", "name", "limit", "weight", "samples", "revision"})
     identity = [(str(entry.path), entry.size, entry.version) for entry in file.entries]
-    wanted = file.hints, file.answers, file.channels
+    wanted = file.hints, file.answers, file.channels, file.horizon, repr(file.source.robot)
     name = digest(_VERSIONS, identity, settings, limit, wanted, file.web and file.web.hosts, inspector.key)
     place, facts = shelf.place / f"{name}.json", shelf.place / f"{name}.facts"
     if (stored := read_document(place)) and facts.exists():
@@ -134,7 +135,7 @@ def _judge(file: DataFile, inspector: Inspector, row: Row) -> _Verdict:
         facts = facts_of(sample, inspector.inspect(sample))
     except RowError as error:
         reason = str(error)
-    columns = tuple(row[1]) if isinstance(row[1], dict) else ()
+    columns = tuple(row[1]) if isinstance(row[1], dict) and not isinstance(file.table, LeRobot) else ()
     refers = any(item.path for item in sample.media)
     questions = (turn.text for turn in sample.turns if turn.role == "user" and not sample.pictures)
     marks = any(text.startswith("<image>") or text.endswith("\n<image>") for text in questions)

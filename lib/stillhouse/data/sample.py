@@ -7,6 +7,7 @@ from typing import Literal
 
 from stillhouse.data.audio import Clip
 from stillhouse.data.images import Noise, Picture
+from stillhouse.data.robots.motion import Motion
 from stillhouse.data.search import Decision
 from stillhouse.digests import digest
 from stillhouse.recipe.schema import TRACKS, Track
@@ -88,6 +89,8 @@ class Sample:
     origin: Origin = Origin()
     decision: Decision | None = None
     """If it is a step of a search."""
+    motion: Motion | None = None
+    """If it is a frame of robot data. The assistant's turn is then empty."""
 
     @property
     def parts(self) -> list[Part]:
@@ -115,7 +118,8 @@ class Sample:
 
     def digest(self) -> str:
         """Of everything that a model can see, the bytes of referenced files included."""
-        return digest([(t.role, list(map(_content, t.parts)), *["context"] * t.is_context) for t in self.turns])
+        turns = [(t.role, list(map(_content, t.parts)), *["context"] * t.is_context) for t in self.turns]
+        return digest(turns, self.motion.digest()) if self.motion else digest(turns)
 
     def student_view(self) -> "Sample":
         return self._with(replace(t, parts=tuple(p for p in t.parts if not p.privileged)) for t in self.turns)

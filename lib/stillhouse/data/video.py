@@ -22,7 +22,7 @@ MAX_SECONDS = 3600
 MAX_FRAME_PIXELS = 4 * MAX_PIXELS
 """Of all frames that are taken from one video."""
 # FFmpeg also knows playlists, which would make it open other files and addresses.
-_OPTIONS = {"format_whitelist": "mov,matroska,avi,gif", "protocol_whitelist": "none"}
+CONTAINERS = {"format_whitelist": "mov,matroska,avi,gif", "protocol_whitelist": "none"}
 
 
 def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
@@ -95,7 +95,7 @@ def _decode(video: Video) -> list[Image.Image]:
     import av
 
     try:
-        with av.open(io.BytesIO(video.data), "r", container_options=_OPTIONS) as container:
+        with av.open(io.BytesIO(video.data), "r", container_options=CONTAINERS) as container:
             stream: Any = container.streams.best("video")
             if not stream or not stream.codec_context:
                 raise RowError(f"{video} has no pictures that can be decoded.")

@@ -27,7 +27,7 @@ class Figures:
         self._model, self._group, self._sources = model, group, sources
         family = model.renderer.family
         self._flops, self._forward = (TextFlops(family, model.decoder, model.head, both) for both in (True, False))
-        self._trains_encoders = any(map(family.medium_of, model.trainable))
+        self._depends_on_media = any(map(family.medium_of, model.trainable))
         peak = peak_tflops * 1e12 if peak_tflops else peak_flops(model.device, model.dtype)
         self._peak = float(group.table([peak]).sum())
         self._stalled = 0.0
@@ -67,10 +67,15 @@ class Figures:
 
     def absent_media(self, batch: Batch) -> list[Medium]:
         """From the step on every rank."""
-        if not self._trains_encoders:
+        if not self._depends_on_media:
             return []
         sequences = batch.step.sequences
-        counts = self._group.table([any(s.slots for s in sequences), any(s.heard for s in sequences)]).sum(axis=0)
+        present = [
+            any(s.slots for s in sequences),
+            any(s.heard for s in sequences),
+            any(s.motion for s in batch.samples),
+        ]
+        counts = self._group.table(present).sum(axis=0)
         return [medium for medium, count in zip(get_args(Medium), counts, strict=True) if not count]
 
     def speed(self, batch: Batch) -> dict[str, Any]:
@@ -78,7 +83,7 @@ class Figures:
         sequences, now = batch.step.sequences, self._meters()
         (seconds, waited, stalled, on_media), self._before = now - self._before, now
         flops, memory = (
-            self._flops.of(sequences) + self._forward.of(batch.step.unlearnt) + on_media,
+            self._flops.of(sequences) + self._forward.of(batch.step.unlearnt) + on_media + batch.step.more_flops,
             peak_memory(self._model.device),
         )
         table = self._group.table([sum(map(len, sequences)), flops, seconds, waited, stalled, memory])
@@ -101,11 +106,13 @@ class Figures:
             return {}
         table = self._group.table([*phases.values(), *(value for pair in means.values() for value in pair)])
         figures = dict(zip(phases, table[:, : len(phases)].max(axis=0).tolist(), strict=True))
-        figures["training_seconds"] = max(0, line["seconds"] - line["checkpoint_wait_seconds"] - sum(figures.values()))
+        if phases:
+            busy = line["seconds"] - line["checkpoint_wait_seconds"]
+            figures["training_seconds"] = max(0, busy - sum(figures.values()))
         totals, counts = table[:, len(phases) :].sum(axis=0).reshape(-1, 2).T
-        figures |= zip(means, (totals / counts).tolist(), strict=True)
+        figures |= {name: total / count for name, total, count in zip(means, totals, counts, strict=True) if count}
         for name, value in figures.items():
-            metrics.put("rollout", value, figure=name)
+            metrics.put("rollout" if phases else "policy", value, figure=name)
         return {name: round(value, 4) for name, value in figures.items()}
 
     def _meters(self) -> NDArray[np.float64]:
@@ -121,4 +128,6 @@ def export_line(line: dict[str, Any]) -> None:
         metrics.put("source_loss", loss, source=source)
     for group, norm in line["param_norm"].items():
         metrics.put("parameter_norm", norm, group=group)
+    for group, rate in line["group_lr"].items():
+        metrics.put("group_learning_rate", rate, group=group)
     metrics.note_productive(-sum(line[name] for name in _WAITS))

@@ -21,7 +21,7 @@ Sums = dict[str, NDArray[np.float64]]
 def accumulate(step: Step, counts: dict[str, float], backward: Callable[[torch.Tensor], None]) -> Sums:
     totals: dict[str, torch.Tensor] = {}
     for sums in step.losses:
-        loss = torch.stack([step.terms[name].weight * sums[name].sum() / counts[name] for name in sums]).sum()
+        loss = torch.stack([step.terms[name].weight * sums[name].sum() / max(1, counts[name]) for name in sums]).sum()
         if loss.requires_grad:  # It does not for text alone, when only the image side trains.
             backward(loss)
         totals |= {name: totals.get(name, 0) + values.detach() for name, values in sums.items()}

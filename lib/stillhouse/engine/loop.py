@@ -94,6 +94,10 @@ class Training:
         self._objective.after_step()
         line = {"step": number, "epoch": round(number / self._plan.steps_per_epoch, 4), **losses}
         line |= {"grad_norm": norm, "param_norm": self._optimizer.weight_norms(), "lr": lr}
+        factor = lr / self._recipe.lr
+        line["group_lr"] = {
+            group: factor * settings.group_lr.get(group, self._recipe.lr) for group in line["param_norm"]
+        }
         line |= self._figures.speed(batch)
         line |= self._figures.of_objective(batch, line)
         return line | (

@@ -41,6 +41,8 @@ class Step:
     means: dict[str, tuple[float, int]] = field(default_factory=dict)
     """Further figures, each as a total and a count. These and the next have the same names on every rank."""
     seconds: dict[str, float] = field(default_factory=dict)
+    more_flops: int = 0
+    """Beyond those of the sequences in the model alone."""
     example: dict[str, str] | None = None
 
 

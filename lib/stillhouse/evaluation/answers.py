@@ -1,11 +1,13 @@
 """Generated answers against the rows' references."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.sample import Sample
-from stillhouse.evaluation import scoring, search
+from stillhouse.evaluation import actions, scoring, search
 from stillhouse.evaluation.metrics import Graded, Mark, Sums
+from stillhouse.evaluation.pointing import point_errors
 from stillhouse.evaluation.results import Result, Results
 from stillhouse.evaluation.transcripts import word_errors
 from stillhouse.recipe.schema import Evaluate
@@ -17,7 +19,9 @@ def graded_rows(stored: Mapping[str, Results], data: Dataset, settings: Evaluate
             yield grade(sample, dict(zip(stored, results, strict=True)), settings)
 
 
-def grade(sample: Sample, results: Mapping[str, Result], settings: Evaluate) -> Graded:
+def grade(sample: Sample, results: Mapping[str, Any], settings: Evaluate) -> Graded:
+    if sample.motion:
+        return actions.grade(sample, results)
     *_, question, reference = (turn.text for turn in sample.student_view().turns)
     track, decision = sample.track, sample.decision
 
@@ -25,7 +29,9 @@ def grade(sample: Sample, results: Mapping[str, Result], settings: Evaluate) -> 
         if decision:
             return search.grade(output, decision)
         spoken: Sums = {} if track == "vision_only" else {"wer": word_errors(output, reference)}
-        return *scoring.grade(output, reference, question, settings.numeric_tolerance), spoken
+        return *scoring.grade(output, reference, question, settings.numeric_tolerance), spoken | point_errors(
+            output, reference
+        )
 
     marks = {role: _mark(result, *verdict(result.output)) for role, result in results.items()}
     facts, groups = {"question": question, "reference": reference, "track": track}, {"tracks": str(track)}

@@ -15,7 +15,8 @@ from stillhouse.data.index import Block
 from stillhouse.data.sample import Sample
 from stillhouse.data.spool import Spool
 from stillhouse.errors import StillhouseError
-from stillhouse.evaluation.results import Result, Results
+from stillhouse.evaluation.enacting import enact
+from stillhouse.evaluation.results import Acted, Result, Results
 from stillhouse.models.generation import generate
 from stillhouse.models.model import Model
 from stillhouse.models.sequence import Sequence
@@ -73,8 +74,17 @@ def examine(
         _examine_one(student, data, blocks - student.results.done, settings, reference, is_teacher=False)
 
 
-def results_of(model: Model, samples: list[Sample], settings: Evaluate) -> list[Result]:
+def results_of(model: Model, samples: list[Sample], settings: Evaluate) -> list[Result | Acted]:
     """For a model that is loaded already, without a teacher."""
+    robots, texts = ([sample for sample in samples if bool(sample.motion) == acts] for acts in (True, False))
+    acted, answered = (
+        iter(enact(model, robots, settings.batch_size) if robots else ()),
+        iter(_answers(model, texts, settings)),
+    )
+    return [next(acted) if sample.motion else next(answered) for sample in samples]
+
+
+def _answers(model: Model, samples: list[Sample], settings: Evaluate) -> list[Result]:
     views = [sample.student_view() for sample in samples]
     sequences = list(map(model.renderer.render, views))
     rows = zip(samples, sequences, model.hidden_states(sequences), strict=True)
@@ -102,7 +112,10 @@ def _examine_one(
     note = f"(this rank's share of {len(data):,})" if is_one_of_several() else ""
     with progress(f"Evaluating {candidate.role}", data.rows_in(missing)) as advance:
         for group in prefetch(_grouped(data.read_once(missing), settings.batch_size)):
-            scores, prompts = {}, []
+            for block, samples in (pair for pair in group if pair[1][0].motion):
+                candidate.results.write(block, enact(model, samples, settings.batch_size))
+                advance(len(samples), note)
+            group, scores, prompts = [pair for pair in group if not pair[1][0].motion], {}, []
             for block, samples in group:
                 views = list(map(candidate.view, samples))
                 sequences = list(map(model.renderer.render, views))

@@ -42,6 +42,8 @@ class Graded:
     @property
     def outcome(self) -> str:
         right = {role: mark.line["correct"] for role, mark in self.marks.items()}
+        if self.sample.motion:
+            return f"{'better' if right.get('trained', right.get('model')) else 'no better'} than the mean action"
         if "base" not in right:
             return "right" if all(right.values()) else "wrong"
         return [["still wrong", "learnt"], ["lost", "still right"]][right["base"]][right["trained"]]
@@ -64,13 +66,13 @@ class Tally:
 
     def metrics(self) -> Metrics:
         means = {name: total / max(1, self._counts[name]) for name, total in self._totals.items()}
-        name = headline(means)
-        return {"rows": self._rows, **means, f"{name}_interval": bootstrap_interval(self._totals[name], self._rows)}
+        shares = (name for name in ("accuracy", "precision_at_1") if name in means)
+        intervals = {f"{name}_interval": bootstrap_interval(self._totals[name], self._counts[name]) for name in shares}
+        return {"rows": self._rows, **means, **intervals}
 
 
 def headline(metrics: Collection[str]) -> str:
-    """The share of rows that are right."""
-    return "accuracy" if "accuracy" in metrics else "precision_at_1"
+    return next(name for name in ("action_l1", "accuracy", "precision_at_1") if name in metrics)
 
 
 def bootstrap_interval(correct: float, rows: int) -> list[float]:
@@ -90,7 +92,8 @@ def compare(tallies: dict[str, Tally]) -> dict[str, Metrics]:
 
 
 def export_scores(by_role: dict[str, Metrics]) -> None:
-    for role, metrics in by_role.items():
-        for name, value in metrics.items():
-            if isinstance(value, float):
-                put("score", value, role=role, metric=name)
+    """A gauge has only so many series, so each role's headline goes first, and a metric's parts not at all."""
+    for name in dict.fromkeys(name for metrics in by_role.values() for name in metrics if "/" not in name):
+        for role, metrics in by_role.items():
+            if isinstance(metrics.get(name), float):
+                put("score", metrics[name], role=role, metric=name)

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from stillhouse.data.audio import Clip, encode_sound
 from stillhouse.data.images import Picture
 from stillhouse.evaluation.diagnosis import Shift, verdict
 from stillhouse.evaluation.gate import verdicts
-from stillhouse.evaluation.metrics import Graded, headline
-from stillhouse.evaluation.table import breakdowns, metric_rows
+from stillhouse.evaluation.metrics import Graded, Metrics, headline
+from stillhouse.evaluation.table import breakdowns, metric_rows, shown
 from stillhouse.store.documents import FORMAT_VERSION
 
 _THUMBNAIL = (480, 360)
@@ -23,6 +24,7 @@ _POINTS = 500
 _COMPLETIONS = 8
 _CURVES = (
     ("Training loss", {"loss": "loss", "ce": "cross-entropy", "kd": "distillation"}),
+    ("Action terms", {"flow": "flow matching", "action_ce": "tokens"}),
     ("Gradient norm", {"grad_norm": "gradient norm"}),
     ("Learning rate", {"lr": "learning rate"}),
     ("Completion length", {"completion_tokens": "tokens"}),
@@ -43,7 +45,8 @@ def render_page(report: dict[str, Any], examples: list[Graded], metrics_lines: b
         completions=_spread_out(drawn, _COMPLETIONS),
         metric_rows=metric_rows,
         breakdowns=breakdowns(report),
-        headline=headline,
+        bars=_bars(report["metrics"]),
+        trajectories=_trajectories,
         verdicts=verdicts(report),
     )
 
@@ -56,6 +59,28 @@ def _render(name: str, **values: Any) -> bytes:
     template = Environment(loader=PackageLoader("stillhouse.evaluation", "."), autoescape=True).get_template(name)
     values |= {"format_version": FORMAT_VERSION, "thumbnail": _thumbnail, "excerpt": _excerpt}
     return template.render(values).encode(errors="replace")
+
+
+def _bars(metrics: dict[str, Metrics]) -> list[tuple[str, float, str]]:
+    name = headline(next(iter(metrics.values())))
+    whole = max(figures[name] for figures in metrics.values()) or 1 if name == "action_l1" else 1
+    return [(role, figures[name] / whole, shown(name, figures[name])) for role, figures in metrics.items()]
+
+
+def _trajectories(example: Graded) -> Iterator[tuple[str, str, str]]:
+    """For each degree of freedom: its name and range, and the points of the recorded and the predicted line."""
+    assert example.sample.motion
+    recorded = np.array(example.facts["reference"], float)
+    predicted = np.array((example.marks.get("trained") or example.marks["model"]).line["actions"])
+    names = [f"{name} {number}" for name, width in example.sample.motion.body.action for number in range(width)]
+    for name, *lines in zip(names, recorded.T, predicted.T, strict=True):
+        low, high = np.nanmin(np.concatenate(lines)), np.nanmax(np.concatenate(lines))
+        across, up = 100 / max(1, len(predicted) - 1), 50 / (high - low or 1)
+        first, second = (
+            " ".join(f"{step * across:.1f},{(high - y) * up:.1f}" for step, y in enumerate(line) if not np.isnan(y))
+            for line in lines
+        )
+        yield f"{name}: {low:.2g} to {high:.2g}", first, second
 
 
 def _spread_out(items: list[Any], count: int) -> list[Any]:

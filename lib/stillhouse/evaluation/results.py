@@ -1,6 +1,8 @@
 """What each model gave for each row, stored block by block so that an interrupted evaluation continues."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from stillhouse.data.index import Block
 from stillhouse.errors import MissingError
@@ -20,6 +22,18 @@ class Result:
     answer_kl: float | None
 
 
+@dataclass(frozen=True)
+class Acted:
+    actions: list[list[float]]
+    mean: list[float]
+    """The robot's mean action in training."""
+    sums: dict[str, tuple[float, int]]
+
+
+def restored(fields: dict[str, Any]) -> Result | Acted:
+    return Acted(**fields) if "actions" in fields else Result(**fields)
+
+
 class Results:
     def __init__(self, place: StorePath) -> None:
         """`place` is named by a digest of everything that decides a result."""
@@ -29,11 +43,11 @@ class Results:
     def lacks(self, block: Block) -> bool:
         return block.usable > 0 and block.digest not in self.done
 
-    def write(self, block: Block, results: list[Result]) -> None:
+    def write(self, block: Block, results: Iterable[Result | Acted]) -> None:
         write_document(self.place / f"{block.digest}.json", {"results": list(map(asdict, results))}, indent=None)
         self.done.add(block.digest)
 
-    def read(self, block: Block) -> list[Result]:
+    def read(self, block: Block) -> list[Result | Acted]:
         if not (document := read_document(self.place / f"{block.digest}.json")):
             raise MissingError(f"Results have gone from {self.place}. Run again.")
-        return [Result(**item) for item in document["results"]]
+        return list(map(restored, document["results"]))

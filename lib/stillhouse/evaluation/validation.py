@@ -13,8 +13,9 @@ from stillhouse.data.pool import Pool
 from stillhouse.evaluation import answers, retrieval
 from stillhouse.evaluation.examine import results_of
 from stillhouse.evaluation.metrics import Graded, Metrics, export_scores, headline
-from stillhouse.evaluation.results import Result
+from stillhouse.evaluation.results import restored
 from stillhouse.evaluation.summary import summarise
+from stillhouse.evaluation.table import shown
 from stillhouse.models.embedding import Embedding, embed
 from stillhouse.models.model import Model
 from stillhouse.ranks.team import Team
@@ -49,7 +50,7 @@ class Validation:
 
         def graded() -> Iterator[Graded]:
             for sample, fields in zip(self._samples, _in_turn(team.gather(list(map(asdict, mine)))), strict=True):
-                yield answers.grade(sample, {"trained": Result(**fields)}, settings)
+                yield answers.grade(sample, {"trained": restored(fields)}, settings)
 
         return graded
 
@@ -72,7 +73,7 @@ class Validation:
             self._place(step).write(lines.getvalue())
         export_scores({"validation": metrics})
         loss, name = f"loss {metrics['loss']:.3f}, " if "loss" in metrics else "", headline(metrics)
-        log(f"Validation at step {step}: {loss}{name} {metrics[name]:.1%}.")
+        log(f"Validation at step {step}: {loss}{name} {shown(name, metrics[name])}.")
         return metrics
 
 

@@ -39,16 +39,16 @@ class Addition(ABC):
         with init_empty_weights(include_buffers=False):
             return self.build()
 
-    def begin(self) -> nn.Module:
+    def begin(self, network: Any) -> nn.Module:
         """With the weights that training starts from."""
         return self.build()
 
-    def load(self, folder: Path) -> nn.Module:
+    def load(self, folder: Path, network: Any) -> nn.Module:
         """From a model's folder, or anew if that has none. A new one is the same in every job and on every rank."""
         if self.stored_settings(folder) is None:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
-                return self.begin()
+                return self.begin(network)
         module, tensors = self.build_empty(), load_file(folder / f"{self.name}.safetensors")
         shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (module.state_dict(), tensors)]
         if wrong := {name for name, _ in shapes[0].items() ^ shapes[1].items()}:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,10 +25,10 @@ class KeyValueCache:
     A static one is attended to whole, so that a step's shapes change only when it grows.
     """
 
-    def __init__(self, model: Model, lengths: list[int], static: bool = False) -> None:
+    def __init__(self, model: Model, lengths: list[int], static: bool = False, room: int = 0) -> None:
         self._model, self._static, self._growth = model, static, 256 if static else 32
         self._layers: dict[int, Tensor] = {}
-        self._longest, self._capacity = max(lengths), max(lengths) + self._growth
+        self._longest, self._capacity = max(lengths), max(lengths) + max(room, self._growth)
         self.newest = model.put(torch.tensor(lengths) - 1)
         """The place of each row's last token."""
 
@@ -69,6 +70,19 @@ class KeyValueCache:
 
         return attend
 
+    def over_block(self, size: int) -> Attend:
+        """For passes over that many positions after each row, which see each other and are not kept."""
+        places, span = self.newest[:, None] + 1 + torch.arange(size, device=self.newest.device), self._longest + size
+        rows = torch.arange(len(places), device=places.device)[:, None]
+        age = (places[..., None] - torch.arange(span, device=places.device))[:, None]
+        visible = cache(lambda window: (age[:, :, -1:] >= 0) & (age < (window or span)))
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+            keys, values = self._store(layer, rows, places, key.transpose(1, 2), value.transpose(1, 2))[..., :span, :]
+            return grouped_attention(query, keys, values, scale, attn_mask=visible(window))
+
+        return attend
+
     def keep(self, rows: Tensor) -> None:
         self.newest = self.newest[rows]
         for layer, stored in self._layers.items():
@@ -87,40 +101,62 @@ class KeyValueCache:
         return stored
 
 
-class _Decoder:
-    def __init__(self, model: Model, prompts: list[Sequence], static: bool) -> None:
-        self._model, self._static = model, static
-        self._cache, states, carried = KeyValueCache(model, list(map(len, prompts)), static), list[Tensor](), Carried()
+class Prefill:
+    """Prompts in a cache, and the decoder's inputs for what follows them."""
+
+    def __init__(
+        self,
+        model: Model,
+        prompts: list[Sequence],
+        hidden: Callable[[Pack, Attend, Carried], Tensor],
+        static: bool = False,
+        room: int = 0,
+    ) -> None:
+        self._model, self.cache = model, KeyValueCache(model, list(map(len, prompts)), static, room)
+        states, carried = list[Tensor](), Carried()
         for pack in model.packs(prompts):
-            states.append(model.hidden(pack, self._cache.prefill(pack, first_row=sum(map(len, states))), carried))
-        self.logits = model.logits(torch.cat(states))
+            states.append(hidden(pack, self.cache.prefill(pack, first_row=sum(map(len, states))), carried))
+        self.hidden = torch.cat(states)
         self._carried = {key: torch.cat([each[key] for each in carried]) for key in carried[0]}
         ahead = [model.renderer.family.positions(prompt).max() + 1 - len(prompt) for prompt in prompts]
         self._shift = model.put(torch.tensor(ahead))
         """Of rotary positions from places in the cache."""
-        self._tokens = torch.zeros_like(self._shift)
+
+    def keep(self, rows: Tensor) -> None:
+        self._shift, self._carried = self._shift[rows], {key: value[rows] for key, value in self._carried.items()}
+        self.cache.keep(rows)
+
+    def inputs(self, embeddings: Tensor, ids: Tensor, ahead: int = 0) -> dict[str, Any]:
+        """They start that far `ahead` of each row's newest place."""
+        model, offsets = self._model, ahead + torch.arange(ids.shape[1], device=ids.device)
+        inputs = {"inputs_embeds": embeddings, "position_ids": (self.cache.newest + self._shift)[:, None] + offsets}
+        return inputs | self._carried | model.renderer.family.beside_embeddings(model.network, ids)
+
+
+class _Decoder:
+    def __init__(self, model: Model, prompts: list[Sequence], static: bool) -> None:
+        self._model, self._static, self._prefill = model, static, Prefill(model, prompts, model.hidden, static)
+        self.logits = model.logits(self._prefill.hidden)
+        self._tokens = torch.zeros_like(self._prefill.cache.newest)
         self._step: Callable[[], Tensor] | None = None
 
     def keep(self, places: list[int]) -> None:
         """A row that is named several times shares its prefill."""
         rows = self._model.put(torch.tensor(places))
-        self.logits, self._shift, self._tokens = self.logits[rows], self._shift[rows], self._tokens[rows]
-        self._carried, self._step = {key: value[rows] for key, value in self._carried.items()}, None
-        self._cache.keep(rows)
+        self.logits, self._tokens, self._step = self.logits[rows], self._tokens[rows], None
+        self._prefill.keep(rows)
 
     def read(self, tokens: Tensor) -> None:
         self._tokens.copy_(tokens)
-        if self._cache.advance() or not self._step:
+        if self._prefill.cache.advance() or not self._step:
             self._step = recorded(self._next_logits) if self._static else self._next_logits
         self.logits = self._model.placement.run_pass(self._step)
 
     def _next_logits(self) -> Tensor:
         """It keeps no state on the host, and may be repeated, so a graph can record it."""
-        model = self._model
-        inputs = {"inputs_embeds": model.network.get_input_embeddings()(self._tokens)[:, None], **self._carried}
-        inputs |= model.renderer.family.beside_embeddings(model.network, self._tokens[:, None])
-        inputs["position_ids"] = (self._cache.newest + self._shift)[:, None]
-        return model.logits(model.decode(inputs, self._cache.extend())[:, 0])
+        model, ids = self._model, self._tokens[:, None]
+        inputs = self._prefill.inputs(model.network.get_input_embeddings()(ids), ids)
+        return model.logits(model.decode(inputs, self._prefill.cache.extend())[:, 0])
 
 
 def decode(model: Model, prompts: list[Sequence], writer: Writer) -> None:

@@ -30,7 +30,7 @@ Network = Any
 """A transformers model."""
 Grid = tuple[int, ...]
 """What a family must know of a picture's shape beside its pixels."""
-Medium = Literal["pictures", "audio"]
+Medium = Literal["pictures", "audio", "actions"]
 Put = Callable[[Tensor], Tensor]
 """To the model's device."""
 
@@ -189,6 +189,8 @@ class Family:
         """That without which a parameter has no part in a step."""
         if self.ears and name.startswith(tuple(f"{module}." for module in self.ears.modules)):
             return "audio"
+        if self.group_of(name) == "expert":
+            return "actions"
         return "pictures" if self.group_of(name) in self.idle_without_pictures else None
 
     def decays(self, name: str, weight: Tensor) -> bool:

@@ -23,6 +23,7 @@ from stillhouse.models.hardware import pick_device
 from stillhouse.models.model import Model
 from stillhouse.models.padded import PaddedModel
 from stillhouse.models.placement import Placement
+from stillhouse.models.policy.expert import Design, PolicyAddition
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.senses import BLANK
 from stillhouse.models.tuning import freeze_head, make_trainable
@@ -44,7 +45,12 @@ class Pretrained:
     """A model whose processor is open and whose weights are not loaded yet."""
 
     def __init__(
-        self, files: ModelFiles, processor: dict[str, Any], ears: NewEars | None = None, teaches: bool = False
+        self,
+        files: ModelFiles,
+        processor: dict[str, Any],
+        ears: NewEars | None = None,
+        teaches: bool = False,
+        design: Design | None = None,
     ) -> None:
         """One that `teaches` and has no ears does without the student's audio."""
         self.files = files
@@ -58,6 +64,9 @@ class Pretrained:
             if self.family.packs and self.family.marker:
                 self.family.pixels(BLANK)  # A wrong setting shows only when the processor runs.
             self._add_ears(folder, ears)
+            stored = PolicyAddition.stored_settings(folder)
+            self.design = design or (Design.model_validate(stored) if stored else None)
+            self.family.additions += [PolicyAddition(self.design, self.family)] if self.design else []
             self.renderer = Renderer(self.family, skips_audio=teaches and not self.family.ears)
         if self.family.chat.is_improvised:
             warn(f"{files.key}: {files.path} has no chat template, so rows take MIMIC-IT's format: User:… GPT:…")
@@ -154,7 +163,7 @@ class Pretrained:
         with self._explained():
             network = self.family.load(folder, dtype)
             for addition in self.family.additions:
-                addition.attach(network, addition.load(folder).to(of_additions).eval())
+                addition.attach(network, addition.load(folder, network).to(of_additions).eval())
             return network.requires_grad_(False)
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from stillhouse.models.sequence import Sequence
 _LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}
 
 Carried = list[dict[str, Tensor]]
+Route = tuple[Tensor, Tensor, Tensor] | Literal[True] | None
+"""The positions that an expert takes: none, all, or as the others, its own, and the order that rejoins them."""
 
 
 class Model:
@@ -52,6 +54,12 @@ class Model:
         self.trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self.filler = Sequence(np.full(2, family.end_token), np.zeros(1, np.int64), np.zeros(1, bool), 1, ())
         self.waiting = Waiting()
+        self.route: Route = None
+        self.router: Any = None
+        """A policy's, once it has acted or learnt."""
+        expert = [name for name in self.trainable if family.group_of(name) == "expert"]
+        heads = {id(weight) for weight in self.head.parameters() if expert}
+        self._seldom_used = expert + [name for name, weight in self.trainable.items() if id(weight) in heads]
         self.pack_tokens = pack_tokens or self._default_pack_tokens()
         self._autocast = any(p.dtype != dtype and "lora_" not in name for name, p in self.trainable.items())
         self._rest_frozen_stages()
@@ -69,9 +77,11 @@ class Model:
     def pack(self, sequences: list[Sequence]) -> Pack:
         return make_pack(sequences, self.renderer.family, *self.senses)
 
-    def hidden(self, pack: Pack, attend: Attend | None = None, carried: Carried | None = None) -> Tensor:
+    def hidden(
+        self, pack: Pack, attend: Attend | None = None, carried: Carried | None = None, route: Route = None
+    ) -> Tensor:
         """Final hidden states at the pack's scored positions. What later tokens need is added to `carried`."""
-        return self.placement.run_pass(lambda: self._hidden(pack, attend, carried))
+        return self.placement.run_pass(lambda: self._hidden(pack, attend, carried, route))
 
     def attention(self, pack: Pack) -> Attend:
         lengths, family = list(map(len, pack.sequences)), self.renderer.family
@@ -83,15 +93,22 @@ class Model:
             if logits.requires_grad:
                 (0 * logits[0, 0]).backward()
 
-    def _hidden(self, pack: Pack, attend: Attend | None, carried: Carried | None) -> Tensor:
+    def _hidden(self, pack: Pack, attend: Attend | None, carried: Carried | None, route: Route) -> Tensor:
         family = self.renderer.family
         with self.arithmetic():
             inputs = family.inputs(self.network, pack, self._fillers(self.sight, pack.pictures), self.put)
             embeddings = self._touched(inputs["inputs_embeds"], self.sight, pack.pictures)
-            inputs["inputs_embeds"] = self._with_sounds(embeddings, pack.sounds)
+            embeddings = self._reaching(self._with_sounds(embeddings, pack.sounds), self._seldom_used)
+            inputs["inputs_embeds"] = pack.fill(embeddings) if pack.fill else embeddings
         if carried is not None:
             carried.append(family.carried(inputs))
-        return self.decode(inputs, attend or self.attention(pack))[0, self.put(pack.scored)]
+        return self.decode(inputs, attend or self.attention(pack), route)[0, self.put(pack.scored)]
+
+    def _reaching(self, hidden: Tensor, weights: list[str]) -> Tensor:
+        """In lockstep, every rank must have the same gradients to reduce."""
+        if not (weights and self.placement.in_lockstep):
+            return hidden
+        return hidden + sum(0 * self.network.get_parameter(name).flatten()[0] for name in weights)
 
     def _with_sounds(self, embeddings: Tensor, sounds: Filling) -> Tensor:
         if (fillers := self._fillers(self.hearing, sounds)) is None:
@@ -122,7 +139,8 @@ class Model:
             yield from hidden.split([len(sequence.scored) for sequence in pack.sequences])[first:]
             first = 0
 
-    def decode(self, inputs: dict[str, Any], attend: Attend) -> Tensor:
+    def decode(self, inputs: dict[str, Any], attend: Attend, route: Route = None) -> Tensor:
+        self.route = route
         with self.arithmetic():
             return self.decoder(**inputs, use_cache=False, attend=attend).last_hidden_state
 

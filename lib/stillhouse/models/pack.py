@@ -1,7 +1,7 @@
 """Sequences laid end to end, so that no padding is computed."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -41,6 +41,8 @@ class Pack:
     targets: Tensor
     pictures: Filling
     sounds: Filling
+    fill: Callable[[Tensor], Tensor] | None = field(default=None, kw_only=True)
+    """Puts further embeddings in, within the pass."""
 
 
 def make_pack(sequences: list[Sequence], family: Family, sight: Features, hearing: Features) -> Pack:

@@ -114,10 +114,7 @@ class PaddedModel(Model):
                 of_batch = self._before_head(self._on_device(inputs))
             for row, states in zip(rows, of_batch, strict=True):
                 scored[row] = states[self.put(torch.from_numpy(pack.sequences[row].scored))]
-        hidden = torch.cat([scored[row] for row in sorted(scored)])
-        if self.placement.in_lockstep and self._beside_text:  # Every rank must have the same gradients to reduce.
-            hidden = hidden + sum(0 * self.network.get_parameter(name).flatten()[0] for name in self._beside_text)
-        return hidden
+        return self._reaching(torch.cat([scored[row] for row in sorted(scored)]), self._beside_text)
 
     def _listening(self, sounds: Filling) -> RemovableHandle:
         """The sounds go into the first embeddings that the network looks up."""

@@ -118,6 +118,8 @@ def _describe(error: ErrorDetails) -> str:
         parts[1:2] = ["kind"] if error["type"].startswith("union_tag") else []
     if parts[:3] == ["objective", "teacher", "other"]:
         del parts[2]
+    if parts[:3] == ["model", "lora", "on"]:
+        del parts[2]
     if parts[:2] == ["data", "eval"]:
         del parts[2:3]  # Likewise whether it took it for sources or for a share.
     if parts[:2] == ["data", "web_hosts"] and parts[2:]:
@@ -126,8 +128,8 @@ def _describe(error: ErrorDetails) -> str:
         return f"cluster.images: give the file that `make push` writes, or an image for each of {', '.join(JOBS)}."
     message = {
         "missing": "this key is required. Add it.",
-        "union_tag_not_found": "this key is required. Choose from: contrastive, distill, on_policy, sft.",
-        "union_tag_invalid": "unknown kind. Choose from: contrastive, distill, on_policy, sft.",
+        "union_tag_not_found": "this key is required. Choose from: action, contrastive, distill, on_policy, sft.",
+        "union_tag_invalid": "unknown kind. Choose from: action, contrastive, distill, on_policy, sft.",
         "model_type": "expected a section of keys and values.",
         "tuple_type": "expected a list, such as [a, b].",
         "too_short": "this list has too few items.",

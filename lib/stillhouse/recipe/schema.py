@@ -16,11 +16,12 @@ from pydantic import (
     model_validator,
 )
 
+from stillhouse.recipe.action import Action, Robot
 from stillhouse.recipe.cluster import Cluster
 from stillhouse.recipe.section import Location, Section
 
 OwnGroup = Literal["vision", "audio", "projector", "language"]
-AddedGroup = Literal["ears"]
+AddedGroup = Literal["ears", "expert"]
 """These are new to a model, so they always train, and whole."""
 ADDED = get_args(AddedGroup)
 Group = Literal[OwnGroup, AddedGroup]
@@ -31,7 +32,13 @@ Precision = Literal["bfloat16", "float16", "float32"]
 Pooling = Literal["last", "mean"]
 Parallelism = Literal["replicated", "sharded", "hybrid"]
 RetrievalMetric = Literal["precision_at_1", "recall_at_5", "recall_at_10", "mrr", "ndcg_at_10"]
-ErrorMetric = Literal["loss", "kl", "answer_kl", "wer", "angular_error"]
+ActionError = Literal[
+    "action_l1", "action_mse", "trajectory_mean", "trajectory_final", "trajectory_dtw", "trajectory_frechet"
+]
+ActionMetric = Literal[
+    ActionError, "action_within_0.05", "action_within_0.1", "action_within_0.2", "action_within_0.4", "token_accuracy"
+]
+ErrorMetric = Literal["loss", "kl", "answer_kl", "wer", "angular_error", "point_distance", ActionError]
 """The lower the better. All others are shares."""
 Metric = Literal[
     "accuracy",
@@ -40,7 +47,9 @@ Metric = Literal[
     "answer_kl_closed",
     "valid_action_rate",
     "success_rate",
+    "point_parse_rate",
     ErrorMetric,
+    ActionMetric,
     RetrievalMetric,
 ]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -98,7 +107,13 @@ class NewEars(Section):
 class Student(Pretrained):
     freeze: tuple[OwnGroup, ...] = ("vision", "audio", "projector")
     audio: NewEars | None = None
-    lora: Lora | None = None
+    lora: (
+        Annotated[
+            Annotated[Lora, Tag("on")] | Annotated[Literal[False], Tag("off")],
+            Discriminator(lambda value: "off" if value is False else "on"),
+        ]
+        | None
+    ) = None
     dtype: Literal["auto", Precision] = "auto"
     start_from: Promoted | None = None
 
@@ -136,6 +151,7 @@ class Source(Section):
     boxes: Literal["pixels", "thousandths"] | None = None
     interleaved: bool = False
     mimicit: MimicIt | None = None
+    robot: Robot | None = None
     track: Track | None = None
     audio_seconds: PositiveFloat | None = None
 
@@ -366,18 +382,32 @@ class Recipe(Section):
     store: Location
     model: Student
     data: Data
-    objective: Annotated[Sft | Distill | OnPolicy | Contrastive, Field(discriminator="kind")]
+    objective: Annotated[Sft | Distill | OnPolicy | Contrastive | Action, Field(discriminator="kind")]
     train: Train = Train()
     evaluate: Evaluate = Evaluate()
     cache: Cache = Cache()
     cluster: Cluster = Cluster()
 
+    @model_validator(mode="before")
+    @classmethod
+    def a_policy_has_lora_unless_told(cls, values: Any) -> Any:
+        model, objective = (values.get(key) if isinstance(values, dict) else None for key in ("model", "objective"))
+        if not isinstance(model, dict) or not isinstance(objective, dict):
+            return values
+        lora, acts = model.get("lora"), objective.get("kind") == "action"
+        if lora is (None if acts else False):
+            return values | {"model": model | {"lora": {} if acts else None}}
+        return values
+
     @field_validator("evaluate", mode="before")
     @classmethod
-    def retrieval_has_no_accuracy(cls, values: Any, known: ValidationInfo) -> Any:
+    def gate_takes_the_headline(cls, values: Any, known: ValidationInfo) -> Any:
         gate = values.get("gate") if isinstance(values, dict) else None
-        if isinstance(gate, dict) and isinstance(known.data.get("objective"), Contrastive):
-            return values | {"gate": {"metric": "precision_at_1"} | gate}
+        metric = {"contrastive": "precision_at_1", "action": "action_l1"}.get(
+            getattr(known.data.get("objective"), "kind", "")
+        )
+        if isinstance(gate, dict) and metric:
+            return values | {"gate": {"metric": metric} | gate}
         return values
 
     @model_validator(mode="after")
@@ -389,6 +419,8 @@ class Recipe(Section):
             raise ValueError(
                 f"evaluate.gate.metric {gate.metric} needs a teacher: objective.kind distill or on_policy."
             )
+        if gate and gate.metric in get_args(ActionMetric) and not isinstance(self.objective, Action):
+            raise ValueError(f"evaluate.gate.metric {gate.metric} needs objective.kind action.")
         retrieves = isinstance(self.objective, Contrastive)
         if gate and retrieves != (gate.metric in get_args(RetrievalMetric)):
             advice = f"Use one of {', '.join(get_args(RetrievalMetric))}." if retrieves else "It is for contrastive."
@@ -416,7 +448,9 @@ class Recipe(Section):
     @property
     def collects(self) -> bool:
         objective = self.objective
-        return isinstance(objective, Distill) or (isinstance(objective, Contrastive) and objective.mine is not None)
+        return isinstance(objective, Distill | Action) or (
+            isinstance(objective, Contrastive) and objective.mine is not None
+        )
 
     @property
     def lr(self) -> float:

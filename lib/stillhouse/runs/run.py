@@ -3,16 +3,12 @@
 import uuid
 from contextlib import nullcontext
 from functools import cached_property
-from operator import or_
 
 from stillhouse.data.dataset import Dataset
-from stillhouse.data.facts import Size
 from stillhouse.data.files import refuse_swept_in
 from stillhouse.data.hub import pinned_revision
-from stillhouse.data.index import Inspector, Shelf
 from stillhouse.data.sample import Sample
 from stillhouse.data.split import split_off
-from stillhouse.data.web import Web
 from stillhouse.digests import digest
 from stillhouse.errors import InputError, InterruptionError
 from stillhouse.evaluation.promotion import Promotions, require_not_promoted
@@ -22,15 +18,19 @@ from stillhouse.models.files import cache_folder, find_model
 from stillhouse.models.hardware import native_precision, pick_device
 from stillhouse.models.loading import Pretrained
 from stillhouse.models.model import Model
+from stillhouse.models.policy.expert import Design
 from stillhouse.models.sequence import Sequence
 from stillhouse.models.tuning import lora_targets
 from stillhouse.objectives.distill.teacher import require_same_vocabulary, teacher_sequence, trace_settings
 from stillhouse.ranks.team import Team
 from stillhouse.recipe import Recipe
-from stillhouse.recipe.schema import TRACKS, Contrastive, Distill, OnPolicy, Precision, Source, Taught
+from stillhouse.recipe.action import Action
+from stillhouse.recipe.schema import Contrastive, Distill, Precision, Source, Taught
 from stillhouse.runs.folder import RunFolder
-from stillhouse.runs.pairs import pair_inspector, require_wrong_targets
+from stillhouse.runs.pairs import require_wrong_targets
 from stillhouse.runs.record import Record, inputs_digest, portable_settings
+from stillhouse.runs.robots import Robots
+from stillhouse.runs.scanning import scan
 from stillhouse.runs.skipped import account_for_skipped
 from stillhouse.store import StorePath, locate
 from stillhouse.telemetry import log, warn
@@ -47,6 +47,7 @@ class Run:
         self.store = locate(recipe.store)
         self.distill = recipe.objective if isinstance(recipe.objective, Distill) else None
         self.contrastive = recipe.objective if isinstance(recipe.objective, Contrastive) else None
+        self.action = recipe.objective if isinstance(recipe.objective, Action) else None
         self.taught = recipe.objective if isinstance(recipe.objective, Taught) else None
         self._accounted: set[tuple[str, int]] = set()
         self._weights: dict[Pretrained, str] = {}
@@ -74,6 +75,21 @@ class Run:
     @cached_property
     def student(self) -> Pretrained:
         """The model that training starts from. It renders rows as `origin` does."""
+        return self.as_policy(self.robots.design()) if self.action else self._starting
+
+    @cached_property
+    def robots(self) -> Robots:
+        assert self.action
+        return Robots(self.store, self.train_data, self.action, self._starting.design)
+
+    def as_policy(self, design: Design) -> Pretrained:
+        settings = self.recipe.model
+        if self._start:
+            return Pretrained(self._starting.files, {}, design=design)
+        return Pretrained(self.origin.files, settings.processor, settings.audio, design=design)
+
+    @cached_property
+    def _starting(self) -> Pretrained:
         if not self._start:
             return self.origin
         return Pretrained(find_model(str(self.store / self._start), None, "model.start_from"), {})
@@ -121,9 +137,9 @@ class Run:
     @cached_property
     def embedding(self) -> Embedding:
         """What the run trains with."""
-        return self._embedding_from(self.student)
+        return self.embedding_from(self.student)
 
-    def _embedding_from(self, model: Pretrained) -> Embedding:
+    def embedding_from(self, model: Pretrained) -> Embedding:
         assert self.contrastive
         return own_embedding(model.files, Embedding()).changed_by(self.contrastive)
 
@@ -153,43 +169,9 @@ class Run:
         return split_off(self.scan("data.train", data.train, self.origin, with_teacher=True), data.eval_share)
 
     def scan(self, key: str, sources: tuple[Source, ...], model: Pretrained, with_teacher: bool) -> Dataset:
-        taught = self.taught if with_teacher else None
-        sources = tuple(self._completed(source, f"{key}.{number}", model) for number, source in enumerate(sources))
-        if self.contrastive:
-            inspector = pair_inspector(model.renderer, self._embedding_from(model), self.recipe.data.max_length)
-        else:
-            inspector = self._inspector(model, taught)
-        with self.team.leader_first():
-            shelf = Shelf(self.store / "index/data", is_fresh=not self.team.leads)
-            # On-policy training needs no answers, but held-out rows do.
-            answers = key != "data.train" or bool(self.recipe.data.eval_share) or not isinstance(taught, OnPolicy)
-            web = Web(self.recipe.data.web_hosts, self.store / "web")
-            data = Dataset.scan(key, sources, taught is not None, inspector, shelf, web, answers, model.channels)
+        data = scan(self, key, sources, model, self.taught if with_teacher else None)
         self._require_agreement(f"rows in {key}", data.digest)
         return data
-
-    def _completed(self, source: Source, key: str, model: Pretrained) -> Source:
-        """With what the rest of the recipe says about it."""
-        data = self.recipe.data
-        settings = {name: getattr(source, name) or getattr(data, name) for name in ("track", "audio_seconds")}
-        if TRACKS.index(track := settings["track"] or "vision_only") > model.channels:
-            raise InputError(
-                f"{key} has the track {track}, and the model has only {TRACKS[model.channels]}. "
-                "For a model without ears of its own, model.audio.channels chooses mono or stereo."
-            )
-        return source.model_copy(update=settings | ({"format": "pairs"} if self.contrastive else {}))
-
-    def _inspector(self, model: Pretrained, taught: Taught | None) -> Inspector:
-        limit, teacher = self.recipe.data.max_length, self.teacher.renderer if taught else None
-
-        def inspect(sample: Sample) -> Size:
-            sequence = model.renderer.render(sample.student_view(), limit)
-            hinted = self.as_teacher_sees(sample, sequence) if taught else sequence
-            return Size(len(sequence.ids), len(sequence.scored), *map(or_, hinted.embeddings, sequence.embeddings))
-
-        limits = [(r.fingerprint, r.context_length) for r in (model.renderer, teacher) if r]
-        wording = taught and (self.distill is None, taught.intro, taught.transition)
-        return Inspector(digest(limits, limit, wording), inspect)
 
     def as_teacher_sees(self, sample: Sample, students: Sequence) -> Sequence:
         assert self.taught
@@ -212,6 +194,8 @@ class Run:
             with nullcontext() if alone else self.team.leader_first():
                 account_for_skipped(data, budget, listing, writes=alone or self.team.leads)
             self._accounted.add(state)
+            if self.action:
+                self.robots.require_usable(data)
             if self.contrastive:  # A step mixes the sources, but each is evaluated alone.
                 for rows in [data] if data.key == "data.train" else data.by_source():
                     require_wrong_targets(rows)
@@ -220,13 +204,13 @@ class Run:
     def require_something_to_learn(self) -> None:
         if self.contrastive and self.recipe.train.batch_size == 1 and not self.contrastive.mine:
             warn("With train.batch_size 1, a row without negatives of its own teaches nothing.")
-        if "language" not in self.recipe.model.freeze:
+        if "language" not in self.recipe.model.freeze or self.action:
             return
         self.origin.prepare(network := self.origin.outline(), self.recipe)
         media = {self.origin.family.medium_of(name) for name, w in network.named_parameters() if w.requires_grad}
         facts = self.train_data.facts()
         present = {"pictures": facts["pictured"].to_numpy().any(), "audio": facts["track"].to_numpy().any()}
-        if not any(present[medium] if medium else True for medium in media):
+        if not any(present.get(medium) if medium else True for medium in media):
             what = " or ".join(sorted("a picture" if medium == "pictures" else "audio" for medium in media))
             raise InputError(f"model.freeze holds language and no row has {what}, so nothing would be learnt.")
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
@@ -41,6 +42,24 @@ class Parquet:
             labels = _class_labels(file.schema_arrow)
             rows = (row for batch in map(_after_release, batches) for row in _as_written(batch, labels).to_pylist())
             yield from enumerate((row | _whole_numbers(row, self._gappy) for row in rows), extent.first_row)
+
+    @cached_property
+    def columns(self) -> list[str]:
+        with self._open() as file:
+            return file.schema_arrow.names
+
+    def read(self, columns: list[str], start: int, stop: int) -> Any:
+        """An Arrow table of some rows, counted from 0. Only the row groups that hold them are fetched."""
+        with self._open() as file:
+            ends = [0, *accumulate(file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))]
+            groups = [group for group in range(file.num_row_groups) if ends[group] < stop and ends[group + 1] > start]
+            place, batches = ends[groups[0]] if groups else 0, []
+            for batch in file.iter_batches(256, row_groups=groups, columns=columns, use_threads=False):
+                if place + len(batch) > start:
+                    batches.append(batch[max(0, start - place) : stop - place])
+                if (place := place + len(batch)) >= stop:
+                    break
+            return pa.Table.from_batches(batches, pa.schema(map(file.schema_arrow.field, columns)))
 
     @cached_property
     def _gappy(self) -> set[str]:

@@ -111,7 +111,7 @@ class Attached(Ears, Addition):
     def build(self) -> nn.Module:
         return self._around(WhisperEncoder(self._config))
 
-    def begin(self) -> nn.Module:
+    def begin(self, network: Network) -> nn.Module:
         assert self.borrowed
         options = {"dtype": torch.float32, "use_safetensors": True, "attn_implementation": IMPLEMENTATION}
         encoder = self.build_empty().encoder

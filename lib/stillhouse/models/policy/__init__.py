@@ -1,0 +1,1 @@
+"""A model as a robot policy: slots for the state and the actions, and an expert that they pass through."""
