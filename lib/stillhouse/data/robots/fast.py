@@ -12,6 +12,8 @@ from tokenizers import Tokenizer, models, trainers
 from stillhouse.data.robots.motion import Values
 
 _SCALE = 10
+_FEWEST_USES = 32
+"""On little data, rarer merges would give most chunks a token of their own, which no model can learn."""
 _ZERO = 0x1000
 """The character for a coefficient of 0."""
 
@@ -28,7 +30,7 @@ class Fast(BaseModel, frozen=True):
         largest = math.ceil(_SCALE * math.sqrt(horizon))
         alphabet = [chr(_ZERO + value) for value in range(-largest, largest + 1)]
         trainer = trainers.BpeTrainer(
-            vocab_size=vocabulary, min_frequency=2, initial_alphabet=alphabet, show_progress=False
+            vocab_size=vocabulary, min_frequency=_FEWEST_USES, initial_alphabet=alphabet, show_progress=False
         )
         (tokenizer := Tokenizer(models.BPE())).train_from_iterator(map(_spelt, chunks), trainer)
         model = json.loads(tokenizer.to_str())["model"]
