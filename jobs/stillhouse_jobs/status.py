@@ -21,6 +21,7 @@ from stillhouse.telemetry import printable
 from stillhouse_jobs.output import say, show
 
 _EVENTS_SHOWN = 10
+_TABLES_SHOWN = 12
 
 
 def status(recipe: Recipe, folder: RunFolder) -> None:
@@ -91,6 +92,7 @@ def standing(recipe: Recipe, run: str) -> list[str]:
 
 def show_report(report: dict[str, Any], place: StorePath, notes: Iterable[str] = ()) -> None:
     sections = [section for groups in breakdowns(report).values() for section in groups.items()]
+    sections = sections[: max(_TABLES_SHOWN, len(report["sources"]))]
     for title, metrics in [(f"{report['rows']:,} held-out rows", report["metrics"]), *sections]:
         table = Table(printable(title), box=box.SIMPLE_HEAD)
         for role in metrics:

@@ -1,7 +1,7 @@
 """A trained model in a Python program."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,10 @@ from stillhouse.telemetry import warn
 class Assistant:
     """Answers questions about pictures and sounds, as `evaluate` does."""
 
-    def __init__(self, model: Recipe | str | Path) -> None:
+    def __init__(self, model: Recipe | str | Path, audio_seconds: float | None = None) -> None:
         """A model's or a run's folder, a promoted name's, or a name on the hub. Folders may be on S3."""
+        heard = model.data.model_dump(include={"track", "audio_seconds"}) if isinstance(model, Recipe) else {}
+        self._source = Source(path="row", **heard | ({"audio_seconds": audio_seconds} if audio_seconds else {}))
         self._pretrained = find_named(str(model) if isinstance(model, Path) else model)
         if exported_settings(self._pretrained.files):
             raise InputError(f"{self._pretrained.files.path} gives vectors, not answers. Use `stillhouse embed`.")
@@ -39,31 +41,25 @@ class Assistant:
     def answer(
         self,
         question: str,
-        images: Sequence[Any] = (),
-        audios: Sequence[Any] = (),
+        images: Any = (),
+        audios: Any = (),
         system: str | None = None,
         max_new_tokens: int = 1024,
     ) -> str:
-        """Each picture or sound is a path or bytes."""
-        media = {"images": images, "audios": audios}
-        row = {field: _cells(values) for field, values in media.items() if values}
-        return self.continue_row(row | {"question": question, "system": system}, max_new_tokens)
+        """A picture is a path, bytes, a PIL image or an RGB array; a sound a path, bytes or {array, sampling_rate}."""
+        row = {"question": question, "system": system, "images": _plain(images), "audios": _plain(audios)}
+        return self.continue_row({field: cell for field, cell in row.items() if cell != []}, max_new_tokens)
 
     def continue_row(self, row: dict[str, Any], max_new_tokens: int = 1024) -> str:
         """The reply to a row in any format for conversations, such as a chat or a step of a search."""
         renderer, here = self._pretrained.renderer, LocalPath(Path.cwd())
         sample = parse_row(
-            row, Source(path="row"), here, hints=False, answers=False, channels=self._pretrained.channels
+            _plain(row), self._source, here, hints=False, answers=False, channels=self._pretrained.channels
         )
         [completion] = generate(self._model, [renderer.render(sample).prompt()], max_new_tokens)
         if not completion.finished:
             warn(f"The answer was cut off after {len(completion.ids):,} tokens.")
         return renderer.decode(completion.ids).strip()
-
-
-def _cells(values: Any) -> list[Any]:
-    items = [values] if isinstance(values, str | bytes | Path) else values
-    return [str(item) if isinstance(item, Path) else item for item in items]
 
 
 class Policy:
@@ -87,26 +83,29 @@ class Policy:
 
         `images` has a picture for each camera: a PIL image, an RGB array of bytes, a path or a file's bytes.
         """
+        here = Places(LocalPath(Path.cwd()))
         cameras, values = self.body.cameras, np.asarray(state, np.float32)
         if set(images) != set(cameras):
             raise InputError(f"{self.robot} needs a picture from each of {list(cameras)}, and got {list(images)}.")
         if values.shape != (width_of(self.body.state),) or np.isinf(values).any():
             raise InputError(f"The state must be {width_of(self.body.state)} finite numbers: {dict(self.body.state)}.")
-        turns = robot_turns(
-            {camera: _picture(images[camera]) for camera in cameras}, as_text(instruction, "instruction")
-        )
+        pictures = {camera: Picture(here.content(_plain(images[camera]))) for camera in cameras}
+        turns = robot_turns(pictures, as_text(instruction, "instruction"))
         motion = Motion(self.robot, self.body, values, np.zeros((0, width_of(self.body.action)), np.float32))
         return act(self._model, [Sample(turns, motion=motion)], seed)[0]
 
 
-def _picture(image: Any) -> Picture:
-    if isinstance(image, np.ndarray):
-        if image.dtype != np.uint8 or image.shape[2:] != (3,):
-            raise InputError(
-                f"An array must be height by width by RGB in uint8, and not {image.shape} in {image.dtype}."
-            )
-        image = Image.fromarray(image)
-    if isinstance(image, Image.Image):
-        image.save(content := io.BytesIO(), "PNG", compress_level=0)
-        return Picture(content.getvalue())
-    return Picture(Places(LocalPath(Path.cwd())).content(_cells(image)[0]))
+def _plain(value: Any) -> Any:
+    """As a file would hold it."""
+    if isinstance(value, dict):
+        return {key: item if key == "array" else _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.ndim == 3:
+        if value.dtype != np.uint8 or value.shape[2] != 3:
+            raise InputError(f"A picture must be height by width by RGB in uint8, not {value.shape} in {value.dtype}.")
+        value = Image.fromarray(value)
+    if isinstance(value, Image.Image):
+        value.save(content := io.BytesIO(), "PNG", compress_level=0, exif=value.getexif())
+        return content.getvalue()
+    if isinstance(value, list | tuple | np.ndarray):
+        return value.tolist() if isinstance(value, np.ndarray) else list(map(_plain, value))
+    return str(value) if isinstance(value, Path) else value

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 
 from stillhouse.inference import Assistant
@@ -43,6 +44,8 @@ def test_the_export_needs_no_other_files_and_answers_as_evaluate_scored_it(proje
     shutil.rmtree(project.folder / "whisper")
     model, clip = project.run_folder() / "model", project.folder / "100.flac"
     assert Assistant(model).answer("what?", audios=[clip], max_new_tokens=6) == line["trained"]["output"]
+    samples = dict(zip(("array", "sampling_rate"), soundfile.read(clip), strict=True))
+    assert Assistant(model).answer("what?", audios=samples, max_new_tokens=6) == line["trained"]["output"]
     project.command(["predict", str(model), "-q", "what?", "-a", str(clip), "--max-new-tokens", "6"])
     assert project.answer.strip() == printable(line["trained"]["output"]).expandtabs()
     project("evaluate --model " + str(model), SFT)
@@ -71,6 +74,10 @@ def test_audio_is_never_dropped_unless_the_recipe_says_so(project, ears):
     assert "only vision_mono" in project("check", SFT, ears, "data.track=vision_stereo", expect=2)
     assert "teacher cannot hear" in project("check", ears, "data.train.0.columns={teacher_text: null}", expect=2)
     assert "no Whisper model" in project("check", SFT, f"model.audio.encoder={project.model}", expect=2)
+    chats = [{"query": "<audio>what?", "response": "red", **more} for more in ({"audio": "1.flac"}, {})]
+    assert "row 2: it has an <audio> marker" in project(
+        "check", SFT, ears, f"data.train={project.write('c.jsonl', chats)}", expect=2
+    )
     frozen = "model.freeze=[vision, audio, projector, language]"
     assert "no row has audio" in project("check", SFT, ears, frozen, "data.track=vision_only", expect=2)
     assert "nothing of this model to train" in project("check", SFT, frozen, "data.track=vision_only", expect=2)
@@ -97,6 +104,7 @@ def test_episodes_are_scored_by_task_and_track_and_held_out_whole(project, whisp
     data = "data={train: {path: steps.jsonl, system: go}, eval: {path: steps.jsonl, system: go}}"
     settings = [SFT, data, f"model.audio={{encoder: {whisper}, channels: stereo}}"]
     assert "⟦ rotate(90,0)<end_of_utterance>⟧" in project("check", *settings)
+    assert "audio_path (the model has no ears)" in project("check", SFT, data)
     run = project.open(*settings)
     second = run.student.renderer.render(list(run.train_data.samples())[3])
     assert run.student.renderer.decode(second.targets, True) == " submit(90,0)<end_of_utterance>" and second.heard

@@ -2,8 +2,10 @@
 
 import io
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +26,11 @@ _SHORTEST = 0.1
 _CUT_OFF = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
 _LENGTH_OF_A_STREAM = 0x7FFF0000
 """A header that was written to a pipe claims at least this."""
+_STREAM = re.compile(rb"ID3|\xff[\xe0-\xff]|OggS.*?OggS\0\x02", re.DOTALL)
+"""MP3, or Ogg with a second beginning."""
+_STREAMS = {"format_whitelist": "mp3,ogg,flac", "protocol_whitelist": "none"}
+_LOUDEST = 16
+"""In an array. Beyond it, the samples are integers of a width that is not known."""
 
 Wave = NDArray[np.float32]
 """Channels by samples."""
@@ -84,38 +91,67 @@ class Clip(Encoded):
         return shape
 
     def _frames(self) -> tuple[NDArray[np.float32], int]:
+        import av
         import soundfile
 
         try:
-            with soundfile.SoundFile(io.BytesIO(self.data)) as file:
-                rate = file.samplerate
-                wanted = min(file.frames, max(1, round(self.window * rate))) if self.window else file.frames
-                if file.channels > 2:
-                    raise RowError(f"{self} has {file.channels} channels. Mix it down to mono or stereo.")
-                if wanted > min(MAX_SECONDS * rate, _MAX_VALUES // file.channels):
-                    raise RowError(
-                        f"{self} is cut off, or has more than {MAX_SECONDS:,} seconds or {_MAX_VALUES:,} samples. "
-                        "Cut it into clips, or set data.audio_seconds."
-                    )
-                frames, lacking = file.read(wanted, "float32", always_2d=True), _CUT_OFF.search(file.extra_info)
-        except soundfile.LibsndfileError as error:
-            raise RowError(f"{self} is unreadable: {error.error_string} WAV, FLAC, MP3 and Ogg are read.") from error
-        if lacking and int(lacking[2]) + 1 < int(lacking[1]) < _LENGTH_OF_A_STREAM:
-            raise RowError(f"{self} is cut off. Copy or encode it again.")
+            frames, rate = self._of_stream() if _STREAM.match(self.data) else self._of_file()
+        except (soundfile.LibsndfileError, av.FFmpegError, ValueError) as error:
+            raise RowError(f"{self} is unreadable or cut off. WAV, FLAC, MP3 and Ogg are read.") from error
         if not len(frames) or not np.isfinite(frames).all():
             raise RowError(f"{self} has no samples, or some that are not finite.")
         return frames.mean(axis=1, keepdims=True) if self.is_mono else frames, rate
 
+    def _of_file(self) -> tuple[NDArray[np.float32], int]:
+        import soundfile
 
-def encode_sound(frames: object, rate: object, kind: str = "WAV", subtype: str | None = "FLOAT") -> bytes:
+        with soundfile.SoundFile(io.BytesIO(self.data)) as file:
+            if file.frames > 1 << 62:  # Its header has no length.
+                return self._of_stream()
+            lacking = _CUT_OFF.search(file.extra_info)
+            if lacking and int(lacking[2]) + 1 < int(lacking[1]) < _LENGTH_OF_A_STREAM:
+                raise RowError(f"{self} is cut off. Copy or encode it again.")
+            wanted = self._wanted(file.frames, file.samplerate, file.channels)
+            return file.read(wanted, "float32", always_2d=True), file.samplerate
+
+    def _of_stream(self) -> tuple[NDArray[np.float32], int]:
+        """libsndfile would stop at the length that it guesses from the start, without a word."""
+        import av
+
+        pieces, count, rate, floats = [], 0, 0, av.AudioResampler("fltp")
+        with av.open(io.BytesIO(self.data), "r", container_options=_STREAMS) as container:
+            for packet in container.demux(container.streams.audio[:1]) if container.streams.audio else ():
+                with suppress(av.InvalidDataError):  # Such as the tag between two files that were joined.
+                    for frame in (each for decoded in packet.decode() for each in floats.resample(decoded)):
+                        pieces.append(frame.to_ndarray().T)
+                        count, rate = count + frame.samples, frame.sample_rate
+                if pieces and (wanted := self._wanted(count, rate, pieces[0].shape[1])) < count:
+                    return np.concatenate(pieces, dtype=np.float32)[:wanted], rate
+        return np.concatenate(pieces, dtype=np.float32), rate
+
+    def _wanted(self, frames: int, rate: int, channels: int) -> int:
+        wanted = min(frames, max(1, round(self.window * rate))) if self.window else frames
+        if channels > 2:
+            raise RowError(f"{self} has {channels} channels. Mix it down to mono or stereo.")
+        if wanted > min(MAX_SECONDS * rate, _MAX_VALUES // channels):
+            raise RowError(
+                f"{self} has more than {MAX_SECONDS:,} seconds or {_MAX_VALUES:,} samples. "
+                "Cut it into clips, or set data.audio_seconds."
+            )
+        return wanted
+
+
+def encode_sound(frames: Any, rate: Any, kind: str = "WAV", subtype: str | None = "FLOAT") -> bytes:
     """`frames` is a list of samples, or a table of them that is longer in time than in channels."""
     import soundfile
 
     try:
         values = np.asarray(frames, np.float32)
         values = values.T if values.ndim == 2 and len(values) < values.shape[1] else values
-        soundfile.write(output := io.BytesIO(), values, rate, subtype, format=kind)
+        if np.abs(values).max(initial=0) > _LOUDEST:
+            raise RowError("Audio as an array must lie within -1 and 1. Divide 16-bit samples by 32,768.")
+        soundfile.write(output := io.BytesIO(), values, round(float(rate)), subtype, format=kind)
     except (TypeError, ValueError, IndexError, OverflowError, soundfile.SoundFileError) as error:
-        raise RowError("Audio as an array must be numbers, with a whole sampling_rate beside it.") from error
+        raise RowError("Audio as an array must be numbers, with a sampling_rate beside it.") from error
     # A float WAV's header holds the time at which it was written, which would change the clip's name.
     return re.sub(rb"(?s)(?<=PEAK....\x01\0\0\0)....", bytes(4), output.getvalue(), count=1)

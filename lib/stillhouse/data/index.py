@@ -123,7 +123,8 @@ class _Verdict:
     reason: str | None
     unread: set[str]
     refers_to_files: bool
-    marks_absent_picture: bool
+    marks: dict[str, bool]
+    """For each marker: whether the row has what it stands for, or else has the marker alone."""
 
 
 def _judge(file: DataFile, inspector: Inspector, row: Row) -> _Verdict:
@@ -137,9 +138,11 @@ def _judge(file: DataFile, inspector: Inspector, row: Row) -> _Verdict:
         reason = str(error)
     columns = tuple(row[1]) if isinstance(row[1], dict) and not isinstance(file.table, LeRobot) else ()
     refers = any(item.path for item in sample.media)
-    questions = (turn.text for turn in sample.turns if turn.role == "user" and not sample.pictures)
-    marks = any(text.startswith("<image>") or text.endswith("\n<image>") for text in questions)
-    return _Verdict(row[0], columns, sample.id, facts, reason, unread, refers, not reason and marks)
+    questions, marks = [turn.text for turn in sample.turns if turn.role == "user"], {}
+    for marker, items in () if reason else {"<image>": sample.student_view().pictures, "<audio>": sample.clips}.items():
+        if items or any(text.startswith(marker) or text.endswith(f"\n{marker}") for text in questions):
+            marks[marker] = bool(items)
+    return _Verdict(row[0], columns, sample.id, facts, reason, unread, refers, marks)
 
 
 def _block(verdicts: list[_Verdict]) -> Block:
@@ -153,7 +156,7 @@ def _scan(
     file: DataFile, limit: int | None, inspector: Inspector, facts: FactsWriter, advance: Callable[[int], None]
 ) -> FileIndex:
     extents: dict[Extent, list[Block]] = {}
-    columns, unread, refers, unpictured = set[str](), set[str](), False, 0
+    columns, unread, refers, first_rows = set[str](), set[str](), False, dict[tuple[str, bool], int]()
     rows = islice(((extent, row) for extent, rows in file.table.scan() for row in rows), limit)
     judged = ahead(lambda pair: (pair[0], _judge(file, inspector, pair[1])), rows, 2 * READERS, READERS)
     for extent, pairs in groupby(judged, itemgetter(0)):
@@ -163,13 +166,14 @@ def _scan(
             columns.update(column for verdict in batch for column in verdict.columns)
             unread.update(*(verdict.unread for verdict in batch))
             refers |= any(verdict.refers_to_files for verdict in batch)
-            unpictured = unpictured or next((v.row for v in batch if v.marks_absent_picture), 0)
+            first_rows = {mark: v.row for v in reversed(batch) for mark in v.marks.items()} | first_rows
             advance(len(batch))
-    if unpictured and any(block.pictured for blocks in extents.values() for block in blocks):
-        raise InputError(
-            f"{file.entry.path}, row {unpictured}: it has an <image> marker and no picture, while other rows have "
-            "pictures. Add the picture, or move the row to a file of text alone."
-        )
+    for marker, what in {"<image>": "picture", "<audio>": "clip"}.items():
+        if (marker, True) in first_rows and (row := first_rows.get((marker, False))):
+            raise InputError(
+                f"{file.entry.path}, row {row}: it has an {marker} marker and no {what}, while other rows have "
+                f"{what}s. Add the {what}, or move the row to a file of text alone."
+            )
     if columns:
         check_columns(file.source, file.key, file.entry.path, columns, file.answers)
     file.require_unchanged("it was being read")

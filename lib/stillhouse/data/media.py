@@ -36,7 +36,10 @@ class Places:
         if isinstance(value, bytes):
             return value
         if not isinstance(value, str) or re.search("[\0\ud800-\udfff]", value[:5000]):
-            raise RowError("An image, a video or audio must be bytes, {bytes, path}, base64, a path or an address.")
+            raise RowError(
+                "An image, a video or audio must be bytes, {bytes, path}, base64, a path or an address. "
+                "Audio may also be {array, sampling_rate}."
+            )
         if value.startswith("data:"):
             return from_base64(value.partition(",")[2])
         if is_bare_base64(value):

@@ -38,7 +38,7 @@ class Decision:
 
     @property
     def seeks_path(self) -> bool:
-        return self.task == "path" or (self.yaw is not None and self.pitch is None)
+        return self.pitch is None and (self.yaw is not None or self.task.lower() == "path")
 
 
 def parse_move(text: str) -> Move | None:

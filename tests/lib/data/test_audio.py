@@ -58,6 +58,12 @@ def test_a_wav_that_was_written_to_a_pipe_is_read_whole():
     assert np.array_equal(Clip(piped).decode(16000), Clip(MONO).decode(16000))
 
 
+@pytest.mark.parametrize("kind", ["MP3", "OGG"])
+def test_files_that_were_joined_are_heard_to_the_end(kind):
+    joined = b"".join(sound(tone(seed, 1), kind=kind) for seed in range(3))
+    assert Clip(joined).length(100) == pytest.approx(300, abs=25) and Clip(joined, 1.5).length(100) == 150
+
+
 def at_one_hertz(frames):
     with wave.open(output := io.BytesIO(), "wb") as file:
         file.setparams((1, 2, 1, 0, "NONE", ""))
@@ -102,6 +108,7 @@ ROWS = [
     asked({"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{BASE64}"}}),
     asked({"type": "input_audio", "input_audio": {"data": BASE64, "format": "wav"}}),
     {"conversations": [{"from": "human", "value": "<audio>\nQ"}, {"from": "gpt", "value": "A"}], "audio": "a.wav"},
+    {"conversations": [{"from": "human", "value": "<audio>a.wav</audio>Q"}, {"from": "gpt", "value": "A"}]},
     {"query": "<audio>Q", "response": "A", "audios": ["a.wav"]},
     {"instruction": "Q", "answer": "A", "audio": "a.wav"},
 ]
@@ -123,7 +130,13 @@ def test_thinkmorph_and_retrieval_rows_take_audio_too(tmp_path):
 
 
 def test_an_array_is_named_by_its_samples_and_not_by_the_time(tmp_path):
-    row = QA | {"audio": {"array": tone(0).tolist(), "sampling_rate": 16000, "path": None}}
+    row = QA | {"audio": {"array": tone(0).tolist(), "sampling_rate": "16000.0", "path": None}}
+    for cell, cause in [
+        ({"array": [0, 9000], "sampling_rate": 8000}, "32,768"),
+        ({"path": "a.wav", "end": 2}, "whole"),
+    ]:
+        with pytest.raises(RowError, match=cause):
+            read(QA | {"audio": cell}, tmp_path)
     [clip] = read(row, tmp_path).clips
     assert np.array_equal(clip.decode(16000)[0], tone(0).astype(np.float32))
     assert not any((int(time.time()) - ago).to_bytes(4, "little") in clip.data[:100] for ago in range(5))
@@ -167,6 +180,8 @@ def test_an_episode_alternates_views_and_actions_and_only_the_next_action_is_a_t
     ]
     as_in_csv = {key: json.dumps(EPISODE[key]) for key in ("pose", "history_actions", "answers")}
     assert read(EPISODE | as_in_csv | {"recovery_prefix_steps": "3.0"}, tmp_path).digest() == sample.digest()
+    for pose in (["350.0", "-10.0"], "[350. -10.]", "(350, -10)"):
+        assert read(EPISODE | {"pose": pose}, tmp_path).digest() == sample.digest()
 
 
 @pytest.mark.parametrize(
@@ -178,6 +193,7 @@ def test_an_episode_alternates_views_and_actions_and_only_the_next_action_is_a_t
         *(({"answers": [bad]}, "An action is") for bad in ("rotate(1.5,0)", "submit(0,91)", "rotate(1,1) rotate(2,2)")),
         ({"answers": []}, "no answers"),
         ({"pose": [0, 350]}, "pitch of 350"),
+        ({"yaw": [0, 9], "pitch": [9, 0]}, "low, high"),
         ({"pose": [0]}, "two numbers"),
         ({"recovery_prefix_steps": -1}, "whole number"),
     ],

@@ -68,7 +68,7 @@ def parse_row(
     sample = Sample(tuple(turns), id=str(cells.get("id", cells.get("pid", ""))), decision=decision)
     (pairs if name == "pairs" else ignored).refuse_ignored_media(cells, source)
     if unread is not None:
-        unread.update(cells.unread())
+        unread.update(cells.unread(), cells.passed_over)
     return sample if hints else sample.student_view()
 
 

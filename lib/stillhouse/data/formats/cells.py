@@ -58,6 +58,7 @@ class Cells:
         self._taken = {column.strip().lower() for column in columns.values() if column}
         self._places, self.hearing = places, hearing
         self._read = {field.lower() for field, column in columns.items() if column is None}
+        self.passed_over: list[str] = []
         self.wants_hints, self.needs_answer = hints, answers
 
     def of(self, row: dict[str, Any]) -> "Cells":
@@ -112,7 +113,11 @@ class Cells:
 
     def clips(self, *fields: str, optional: bool = False) -> list[Audio]:
         """If they are `optional`, a model without ears does without them."""
-        return [part for each in self.heard(*fields) for part in each if self.hearing.channels or not optional]
+        clips = [part for each in self.heard(*fields) for part in each]
+        if clips and optional and not self.hearing.channels:
+            self.passed_over += [f"{self.column(field)} (the model has no ears)" for field in fields if self.has(field)]
+            return []
+        return clips
 
     def heard(self, *fields: str) -> list[list[Audio]]:
         """What the track leaves of each clip."""
@@ -146,6 +151,8 @@ class Cells:
         return Picture(self._places.content(value))
 
     def _clip(self, value: Any, is_mono: bool = False) -> Clip:
+        if isinstance(value, dict) and any(value.get(key) is not None for key in ("start", "end", "offset")):
+            raise RowError("The audio names a start or an end, and only whole files are read. Cut it into clips.")
         if isinstance(value, dict) and value.get("array") is not None:
             value = encode_sound(value["array"], value.get("sampling_rate"))
         elif isinstance(value, dict):

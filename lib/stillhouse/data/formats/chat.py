@@ -7,7 +7,7 @@ from typing import Any
 
 from stillhouse.data.formats.cells import Cells, as_list, as_text
 from stillhouse.data.formats.grounding import grounded
-from stillhouse.data.media import PICTURE_NAME
+from stillhouse.data.media import AUDIO_NAME, PICTURE_NAME
 from stillhouse.data.sample import Audio, Image, Part, Role, Text, Turn
 from stillhouse.errors import RowError
 from stillhouse.recipe.schema import Source
@@ -39,15 +39,17 @@ def listed_messages(value: Any, field: str) -> list[dict[str, Any]]:
     return messages
 
 
-def with_tagged_pictures(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Qwen-VL's data names a picture inside the text, as `<img>a.png</img>`."""
+def with_tagged_media(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Qwen-VL's and Qwen-Audio's data name a file inside the text, as `<img>a.png</img>` or `<audio>a.wav</audio>`."""
 
     def content(text: str) -> list[dict[str, str]] | str:
-        pieces = re.split(r"<img>([^<>]+)</img>", text)
-        if len(pieces) == 1 or not all("://" in name or PICTURE_NAME.search(name) for name in pieces[1::2]):
-            return text
-        kinds = ["text", "image"] * len(pieces)
-        return [{"type": kind, kind: piece} for kind, piece in zip(kinds, pieces, strict=False) if piece]
+        first, *rest = re.split(r"<(img|audio)>([^<>]+)</\1>", text)
+        pieces = [("text", first)]
+        for tag, name, following in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+            if "://" not in name and not (PICTURE_NAME if tag == "img" else AUDIO_NAME).search(name):
+                return text
+            pieces += [("image" if tag == "img" else tag, name), ("text", following)]
+        return [{"type": kind, kind: piece} for kind, piece in pieces if piece] if rest else text
 
     tagged = (m["role"] == "user" and isinstance(m["content"], str) for m in messages)
     return [m | {"content": content(m["content"])} if may else m for m, may in zip(messages, tagged, strict=True)]

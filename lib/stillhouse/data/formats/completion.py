@@ -3,7 +3,7 @@
 from typing import Any
 
 from stillhouse.data.formats.cells import Cells, as_list
-from stillhouse.data.formats.chat import listed_messages, turns_of, with_tagged_pictures
+from stillhouse.data.formats.chat import listed_messages, turns_of, with_tagged_media
 from stillhouse.data.sample import Turn
 from stillhouse.errors import RowError
 from stillhouse.recipe.schema import Source
@@ -21,7 +21,7 @@ def read(cells: Cells, source: Source) -> list[Turn]:
         *asked,
         *_messages(cells, completion, "assistant", None if cells.needs_answer else ""),
     ]
-    return turns_of(with_tagged_pictures(messages), cells, source)
+    return turns_of(with_tagged_media(messages), cells, source)
 
 
 def _messages(cells: Cells, field: str, role: str, default: str | None = None) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from stillhouse.data.formats.cells import Cells, as_list, as_text
@@ -42,6 +43,8 @@ def decision(cells: Cells) -> Decision | None:
     if not (answer := _answer(cells)):
         return None
     yaw, pitch = (_pair(cells, field) if cells.has(field) else None for field in ("yaw", "pitch"))
+    if pitch and (not yaw or pitch[0] > pitch[1]):
+        raise RowError("The target's pitch must be [low, high], with its yaw beside it.")
     task = cells.text("task", "path" if yaw and not pitch else "object")
     return Decision(task, _pose(cells), _move(answer, "answers"), yaw, pitch)
 
@@ -70,11 +73,13 @@ def _pose(cells: Cells) -> tuple[float, float]:
 
 
 def _pair(cells: Cells, field: str) -> tuple[float, float]:
-    value = as_list(cells.get(field), "[(")
-    numbers = value[0] if len(value) == 1 and isinstance(value[0], tuple) else value
-    if len(numbers) != 2 or not all(type(each) in (int, float) and abs(each) < math.inf for each in numbers):
-        raise RowError(f"The {field} must be a list of two numbers, in degrees.")
-    return numbers[0], numbers[1]
+    """As a list, or as text that JSON, Python or NumPy made of one."""
+    value = cells.get(field)
+    with suppress(TypeError, ValueError):
+        first, second = map(float, re.findall(r"[^][(),\s]+", value) if isinstance(value, str) else value)
+        if math.isfinite(first + second):
+            return first + 0, second + 0  # Without the sign of a zero.
+    raise RowError(f"The {field} must be a list of two numbers, in degrees.")
 
 
 def _number(cells: Cells, earlier_actions: int) -> int:

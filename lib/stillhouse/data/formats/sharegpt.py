@@ -3,7 +3,7 @@
 import re
 
 from stillhouse.data.formats.cells import Cells
-from stillhouse.data.formats.chat import listed_messages, turns_of, with_tagged_pictures
+from stillhouse.data.formats.chat import listed_messages, turns_of, with_tagged_media
 from stillhouse.data.sample import Turn
 from stillhouse.recipe.schema import Source
 
@@ -23,4 +23,4 @@ def read(cells: Cells, source: Source) -> list[Turn]:
         # LLaVA's line break belongs to its prompt format, and each model's template writes its own.
         if isinstance(message["content"], str) and message["role"] == "user" and has_markers:
             message["content"] = _MARKER_ON_ITS_LINE.sub(r"\1", message["content"])
-    return turns_of(with_tagged_pictures(messages), cells, source)
+    return turns_of(with_tagged_media(messages), cells, source)
