@@ -50,9 +50,7 @@ def check(run: Run) -> None:
 
 def _show_robots(run: Run, design: Design, sample: Sample) -> None:
     for name, member in design.fleet.robots.items():
-        body = member.body
-        say(f"\n{name} has the cameras {list(body.cameras)}.")
-        say(f"  It has the state {dict(body.state)} and the action {dict(body.action)}.")
+        say(f"\n{name} has {member.body}.")
     prompt = prompt_of(run.origin.renderer, sample)
     _show(
         f"{sample.origin}. Before its state and its slots, the policy sees",

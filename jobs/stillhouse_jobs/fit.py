@@ -15,7 +15,8 @@ def fit_robots(run: Run) -> None:
         assert fleet.quantiser
         log(
             f"Fitted normalisers for {', '.join(fleet.robots)}, {len(fleet.fast.words):,} FAST tokens, and a quantiser "
-            f"that is off by {fleet.quantiser.error:.3f} in RMS. They are in {robots.place}."
+            f"that is off by {fleet.quantiser.error:.3f} in RMS on the chunks that it was fitted to. "
+            f"They are in {robots.place}."
         )
     if run.team.leads:
         run.folder.note_progress("collect", len(data), len(data), traces=robots.place.parent.below(run.store))

@@ -71,7 +71,7 @@ class Policy:
         if not pretrained.design:
             raise InputError(f"{pretrained.files.path} is no policy. Train it with objective.kind action.")
         fleet = pretrained.design.fleet
-        if robot is None and len(fleet.robots) > 1:
+        if robot not in fleet.robots and (robot or len(fleet.robots) > 1):
             raise InputError(f"Name the robot: one of {', '.join(fleet.robots)}.")
         self.robot = robot or next(iter(fleet.robots))
         self.body = fleet.member(self.robot).body
@@ -83,16 +83,25 @@ class Policy:
 
         `images` has a picture for each camera: a PIL image, an RGB array of bytes, a path or a file's bytes.
         """
-        here = Places(LocalPath(Path.cwd()))
-        cameras, values = self.body.cameras, np.asarray(state, np.float32)
-        if set(images) != set(cameras):
-            raise InputError(f"{self.robot} needs a picture from each of {list(cameras)}, and got {list(images)}.")
-        if values.shape != (width_of(self.body.state),) or np.isinf(values).any():
-            raise InputError(f"The state must be {width_of(self.body.state)} finite numbers: {dict(self.body.state)}.")
-        pictures = {camera: Picture(here.content(_plain(images[camera]))) for camera in cameras}
+        cameras, width = self.body.cameras, width_of(self.body.state)
+        if not isinstance(images, Mapping) or set(images) != set(cameras):
+            raise InputError(f"{self.robot} needs a dict with a picture from each of {list(cameras)}.")
+        try:
+            values = np.asarray(state, np.float32).reshape(width)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"The state must be one list of {width} numbers: {dict(self.body.state)}.") from error
+        if np.isinf(values).any():
+            raise InputError("The state is infinite. Only NaN stands for a missing value.")
+        pictures = {camera: _picture(images[camera]) for camera in cameras}
         turns = robot_turns(pictures, as_text(instruction, "instruction"))
         motion = Motion(self.robot, self.body, values, np.zeros((0, width_of(self.body.action)), np.float32))
         return act(self._model, [Sample(turns, motion=motion)], seed)[0]
+
+
+def _picture(image: Any) -> Picture:
+    if not isinstance(content := _plain(image), str | bytes):
+        raise InputError("A picture must be a PIL image, an array of height by width by RGB, a path or a file's bytes.")
+    return Picture(Places(LocalPath(Path.cwd())).content(content))
 
 
 def _plain(value: Any) -> Any:

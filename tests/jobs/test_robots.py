@@ -66,6 +66,8 @@ def test_a_policy_is_trained_scored_beside_its_baselines_and_acts_from_its_expor
     np.testing.assert_allclose(chunk, rows[5]["trained"]["actions"], rtol=1e-4, atol=1e-3)
     with pytest.raises(InputError, match="a picture from each of"):
         policy.act({"left": np.zeros((8, 8, 3), np.uint8)}, [], "drive on")
+    with pytest.raises(InputError, match="one list of 0 numbers"):
+        policy.act({"left": png(0), "right": png(0)}, {"arm": 1}, "drive on")
     with pytest.raises(InputError, match="Name the robot"):
         Policy(project.run_folder())
 
@@ -75,7 +77,10 @@ def test_tokens_and_flow_have_their_own_horizons_and_groups_and_a_policy_trains_
     settings += ["objective.discrete.horizon=2", "objective.discrete.groups=[grip]"]
     project("run", *settings)
     assert {"flow", "action_ce"} < project.lines("metrics.jsonl")[0].keys()
-    assert {np.shape(row["trained"]["actions"]) for row in project.lines("predictions.jsonl")} == {(2, 3)}
+    assert {np.shape(row["trained"]["actions"]) for row in project.lines("predictions.jsonl")} == {(4, 3)}
+    shutil.copytree(project.folder / "arm", project.folder / "moved")
+    assert "report is up to date" in project("run", *settings, "data.train.0.path=moved", "data.train.0.robot.name=arm")
+    assert "report is up to date" in project("run", *settings, "data.train.0.path=moved", "data.eval.0.path=arm")
     further = [*settings, "name=further", f"model.path={project.run_folder()}/model"]
     project("run", *further, f"data.train=[{SOURCES[0]}]")
     assert project.report("further")["metrics"]["base"] == project.report()["metrics"]["trained"]
@@ -86,6 +91,7 @@ def test_rows_without_a_normaliser_or_without_the_objective_are_refused_before_t
     settings = add_robots(project)
     shutil.copytree(project.folder / "arm", project.folder / "other")
     assert "data.eval.0.robot.name" in project("run", *settings, "data.eval=other", expect=2)
+    assert "in the same order" in project("run", *settings, "data.eval=arm", expect=2)
     assert "needs objective.kind action" in project("run", "data.train=arm", expect=2)
     assert "needs a LeRobot data set" in project("run", settings[0], expect=2)
     assert not (project.run_folder() / "checkpoints").exists()

@@ -113,7 +113,7 @@ def refuse_swept_in(train: Sequence[Source], held_out: Sequence[Source]) -> None
                 *((each.robot and each.robot.episodes) or (0, math.inf) for each in (source, other)), strict=True
             )
             if max(starts) < min(stops):
-                warn(f"Episodes of {source.path} are in both data.train and data.eval. Set robot.episodes on each.")
+                warn(f"Episodes of {source.path} are in both data.train and data.eval. Part them with robot.episodes.")
     reserved = {e.path: other.path for n, other in enumerate(held_out) for e in _matches(other, f"data.eval.{n}")}
     for number, source in enumerate(train if reserved else ()):
         for entry in _matches(source, f"data.train.{number}"):

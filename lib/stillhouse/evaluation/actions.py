@@ -44,10 +44,9 @@ def _sums(predicted: Values, truth: Values, motion: Motion) -> Sums:
         figures["action_mse"] = np.nansum(errors[:, at] ** 2), known.sum()
         worst = np.nanmax(errors[steps, at], axis=1)
         figures |= {f"action_within_{limit}": ((worst < limit).sum(), len(worst)) for limit in _THRESHOLDS}
-        if (whole := known.all(axis=1)).any():
-            figures |= {
-                name: (value, 1) for name, value in trajectory_errors(predicted[whole, at], truth[whole, at]).items()
-            }
+        if (whole := known[:, (measured := known.any(axis=0))].all(axis=1)).any():
+            paths = (path[whole, at][:, measured] for path in (predicted, truth))
+            figures |= {name: (value, 1) for name, value in trajectory_errors(*paths).items()}
         sums |= {name + ending: (float(total), int(count)) for name, (total, count) in figures.items()}
     return sums
 

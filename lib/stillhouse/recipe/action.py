@@ -61,8 +61,8 @@ class Action(Section):
 
     @property
     def acts_by_flow(self) -> bool:
-        """In all degrees of freedom, or in those that the tokens leave out."""
-        return self.decoder == "flow" or self.discrete.groups is not None
+        """Wholly, or in the degrees of freedom and the steps that the tokens leave out."""
+        return self.decoder == "flow" or self.discrete.groups is not None or self.discrete_horizon < self.horizon
 
     @property
     def weights(self) -> dict[str, float]:
@@ -85,8 +85,6 @@ class Action(Section):
             raise ValueError("flow_weight is 0, and the policy acts by flow.")
         if self.decoder != "flow" and "action_ce" not in self.weights:
             raise ValueError(f"token_weight is 0, and the {self.decoder} decoder acts by tokens.")
-        if self.decoder != "flow" and self.acts_by_flow and self.discrete_horizon > self.horizon:
-            raise ValueError(
-                "flow supplies what discrete.groups leaves out, so discrete.horizon cannot exceed horizon."
-            )
+        if self.decoder != "flow" and self.discrete_horizon > self.horizon:
+            raise ValueError(f"the {self.decoder} decoder acts for horizon steps, so discrete.horizon cannot be more.")
         return self

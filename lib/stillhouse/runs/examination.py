@@ -77,4 +77,5 @@ def _models_of(run: Run) -> dict[str, Pretrained]:
         )
     run.require_unchanged(data=False)
     trained = Pretrained(find_model(str(run.folder.model), None, "The trained model"), {})
-    return {"base": run.student, "trained": trained} | ({"teacher": run.teacher} if run.taught else {})
+    base = run.as_policy(trained.design) if run.action and trained.design else run.student
+    return {"base": base, "trained": trained} | ({"teacher": run.teacher} if run.taught else {})

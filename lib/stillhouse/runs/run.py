@@ -195,7 +195,7 @@ class Run:
                 account_for_skipped(data, budget, listing, writes=alone or self.team.leads)
             self._accounted.add(state)
             if self.action:
-                self.robots.require_usable(data)
+                self.robots.require_usable(data, self.folder.model)
             if self.contrastive:  # A step mixes the sources, but each is evaluated alone.
                 for rows in [data] if data.key == "data.train" else data.by_source():
                     require_wrong_targets(rows)

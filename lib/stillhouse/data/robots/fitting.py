@@ -64,7 +64,8 @@ def _motions(data: Dataset) -> dict[str, tuple[list[Motion], int]]:
 
 def _member(motions: list[Motion], stride: int) -> Member:
     if len(bodies := {motion.body for motion in motions}) > 1:
-        raise InputError(f"The rows of {motions[0].robot!r} differ: {bodies}. Give each kind its own robot.name.")
+        kinds = "; ".join(map(str, bodies))
+        raise InputError(f"The rows of {motions[0].robot!r} differ: {kinds}. Give each kind its own robot.name.")
     actions: Values = np.concatenate([motion.actions[:stride] for motion in motions])
     states = np.stack([motion.state for motion in motions])
     return Member(body=bodies.pop(), state=Normaliser.fit(states), action=Normaliser.fit(actions))

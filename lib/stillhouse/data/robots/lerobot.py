@@ -111,8 +111,10 @@ class LeRobot:
         if (task := choice.metadata.tasks.get(row["task"])) is None:
             raise RowError(f"The data set lists no task {row['task']}.")
         chunk = actions[frame : frame + horizon].copy()
-        if np.isinf(chunk).any() or np.isinf(row["state"]).any() or np.isnan(chunk[0]).all():
-            raise RowError("The state or an action is infinite, or the frame has no action.")
+        if np.isinf(chunk).any() or np.isinf(row["state"]).any():
+            raise RowError(f"The state or an action is infinite at episode:frame {row['id']}.")
+        if np.isnan(chunk[0]).all():
+            raise RowError(f"Every value of the action is missing at episode:frame {row['id']}.")
         places = Places(choice.metadata.root)
         pictures = {k: v if isinstance(v, Frame) else Picture(places.content(v)) for k, v in row["views"].items()}
         motion = Motion(

@@ -21,6 +21,9 @@ class Body:
     state: Groups
     action: Groups
 
+    def __str__(self) -> str:
+        return f"the cameras {list(self.cameras)}, the state {dict(self.state)} and the action {dict(self.action)}"
+
 
 @dataclass(frozen=True, eq=False)
 class Motion:

@@ -21,17 +21,16 @@ def act(model: Model, samples: list[Sample], seed: int = 0) -> list[Values]:
     """In each robot's own units. A row's noise follows from the seed and from what it observes."""
     actor = _Actor(model, samples)
     settings, fleet = actor.settings, actor.fleet
-    horizon = settings.horizon if settings.decoder == "flow" else settings.discrete_horizon
-    chunks = np.zeros((len(samples), horizon, actor.present.shape[1]), np.float32)
+    steps, width = settings.discrete_horizon, actor.present.shape[1]
     if settings.acts_by_flow:
-        chunks = actor.flow([noise_for(sample, seed, (settings.horizon, chunks.shape[2])) for sample in samples])[
-            :, :horizon
-        ]
+        chunks = actor.flow([noise_for(sample, seed, (settings.horizon, width)) for sample in samples])
+    else:
+        chunks = np.zeros((len(samples), steps, width), np.float32)
     if settings.decoder == "diffusion":
-        chunks[:, :, fleet.tokenised] = actor.unmask()[:, :horizon]
+        chunks[:, :steps, fleet.tokenised] = actor.unmask()[:, :steps]
     if settings.decoder == "autoregressive":
         for chunk, active, values in zip(chunks, actor.present & fleet.tokenised, actor.spell(), strict=True):
-            chunk[:, active] = values
+            chunk[:steps, active] = values
     actions = [fleet.raw(motion.robot, chunk) for motion, chunk in zip(actor.motions, chunks, strict=True)]
     if not all(np.isfinite(each).all() for each in actions):
         raise StillhouseError("The policy's actions are not finite. Check the weights, or use float32.")
