@@ -96,7 +96,7 @@ class PlainPolicy:
         errors = []
         for suffix, blocks in zip(suffixes, self.blocks(self.prompts(samples), suffixes), strict=True):
             wanted = _tensor(suffix.noisy.velocities)
-            predicted = self.expert.velocities(torch.stack(blocks[: len(wanted)]))
+            predicted = self._velocities(blocks, suffix.noisy)
             errors.append(predicted[wanted.isfinite()] - wanted[wanted.isfinite()])
         return torch.cat(errors).square().mean()
 
@@ -106,9 +106,14 @@ class PlainPolicy:
         for step in range(steps):
             suffix = Suffix(state, Noisy(actions, np.array([0.999 * step / steps], np.float32), actions))
             actions = (
-                actions + 0.999 / steps * self.expert.velocities(self.blocks(prompts, [suffix])[0][0]).cpu().numpy()
+                actions
+                + 0.999 / steps * self._velocities(self.blocks(prompts, [suffix])[0], suffix.noisy).cpu().numpy()
             )
         return actions[0]
+
+    def _velocities(self, blocks: list[Tensor], noisy: Noisy) -> Tensor:
+        hidden = torch.stack(blocks[: len(noisy.times)])
+        return self.expert.velocities(hidden, _tensor(noisy.actions), _tensor(noisy.times[:, None]))
 
     def _embedded(self, suffix: Suffix) -> Iterator[Tensor]:
         yield self.expert.embed_state(_tensor(suffix.state[None]))

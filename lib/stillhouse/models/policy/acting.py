@@ -68,7 +68,9 @@ class _Actor:
             times = torch.full(steps.shape, LAST_TIME * number / count, device=model.device)
             with model.arithmetic():
                 embeddings = self._expert.embed_noisy(actions, times, steps)
-            actions = actions + LAST_TIME / count * self._expert.velocities(self._read(embeddings, attend, 1))
+            actions = actions + LAST_TIME / count * self._expert.velocities(
+                self._read(embeddings, attend, 1), actions, times
+            )
         return actions.cpu().numpy()
 
     def unmask(self) -> Values:

@@ -15,6 +15,10 @@ from stillhouse.models.family import Family, Network
 from stillhouse.recipe.action import Action
 from stillhouse.recipe.schema import Group
 
+_LEAST_TIME_LEFT = 0.1
+_WIDTH_AT_FULL_GAIN = 16
+"""Adam moves a linear layer's output in proportion to its width, which would make a wide head jitter."""
+
 
 class Design(BaseModel, frozen=True):
     """All of a policy but its weights."""
@@ -97,7 +101,7 @@ class Expert(nn.Module):
             self.mix = nn.Sequential(
                 nn.Linear(2 * width, width, bias=False), nn.SiLU(), nn.Linear(width, width, bias=False)
             )
-            self.velocity = nn.Linear(width, dimensions, bias=False)
+            self.end = nn.Linear(width, dimensions, bias=False)
         if "action_ce" in settings.weights:
             self.levels = settings.discrete.quantisers if settings.decoder == "diffusion" else 1
             # Each level has one more token, which hides a code or starts a chunk.
@@ -126,8 +130,14 @@ class Expert(nn.Module):
         per_level = self.tokens.num_embeddings // self.levels
         return self.tokens(places % self.levels * per_level + tokens + 1) + self.places(places)
 
-    def velocities(self, hidden: Tensor) -> Tensor:
-        return linear(hidden.float(), self.velocity.weight.float())
+    def velocities(self, hidden: Tensor, actions: Tensor, times: Tensor) -> Tensor:
+        """Towards where the head says that the noisy actions end.
+
+        A head that gave the velocity itself would need the noise carried through every layer, which a
+        pretrained decoder is slow to learn.
+        """
+        ends = linear(hidden.float(), self.end.weight.float()) * (_WIDTH_AT_FULL_GAIN / hidden.shape[-1]) ** 0.5
+        return (ends - actions.nan_to_num()) / (1 - times[..., None]).clamp(min=_LEAST_TIME_LEFT)
 
     def logits(self, hidden: Tensor, places: Tensor) -> Tensor:
         every = linear(hidden.float(), self.scores.weight.float()).unflatten(-1, (self.levels, -1))

@@ -46,7 +46,7 @@ class Router:
         noisy, tokens = (hidden[self._tensor(np.flatnonzero(kinds == kind))] for kind in (1, 2))
         places = self._tensor(np.concatenate([suffix.tokens.places for suffix in suffixes]))
         return Outputs(
-            self.expert.velocities(noisy) if len(noisy) else None,
+            self.expert.velocities(noisy, *self._noisy(suffixes)[:2]) if len(noisy) else None,
             self.expert.logits(tokens, places) if len(tokens) else None,
         )
 
@@ -77,15 +77,20 @@ class Router:
     def _embedded(self, suffixes: list[Suffix]) -> Tensor:
         expert, kinds = self.expert, _kinds(suffixes)
         parts = [expert.embed_state(self._tensor(np.stack([suffix.state for suffix in suffixes])))]
-        if noisy := [suffix.noisy for suffix in suffixes if suffix.noisy]:
-            actions = np.concatenate([each.actions.reshape(-1, each.actions.shape[2]) for each in noisy])
-            times = np.concatenate([each.times.repeat(each.actions.shape[1]) for each in noisy])
-            steps = np.concatenate([np.tile(np.arange(each.actions.shape[1]), len(each.times)) for each in noisy])
-            parts.append(expert.embed_noisy(*map(self._tensor, (actions, times, steps))))
+        if (kinds == 1).any():
+            parts.append(expert.embed_noisy(*self._noisy(suffixes)))
         if (kinds == 2).any():
             columns = ([getattr(suffix.tokens, name) for suffix in suffixes] for name in ("inputs", "places"))
             parts.append(expert.embed_tokens(*(self._tensor(np.concatenate(column)) for column in columns)))
         return torch.cat([part.float() for part in parts])[self._tensor(kinds.argsort(kind="stable").argsort())]
+
+    def _noisy(self, suffixes: list[Suffix]) -> list[Tensor]:
+        """Each flow slot's actions, time and step."""
+        noisy = [suffix.noisy for suffix in suffixes if suffix.noisy]
+        actions = [each.actions.reshape(-1, each.actions.shape[2]) for each in noisy]
+        times = [each.times.repeat(each.actions.shape[1]) for each in noisy]
+        steps = [np.tile(np.arange(each.actions.shape[1]), len(each.times)) for each in noisy]
+        return [self._tensor(np.concatenate(column)) for column in (actions, times, steps)]
 
     def _attention(self, pack: Pack, suffixes: list[Suffix]) -> Attend:
         """The slots' rows of causal attention are done again, under their own mask."""
