@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -13,6 +14,7 @@ from tests.support.rows import plain_rows
 from tests.support.training import load, one_step, samples_of
 
 
+@pytest.mark.release
 def test_it_passes_on_a_cpu_and_prints_its_figures(capsys):
     arguments = ["--allow-cpu", "--shape", "tiny", "--batch", "2", "--steps", "1", "--peak-tflops", "1"]
     assert gpu_check.main(arguments) == 0

@@ -98,6 +98,7 @@ def test_help_status_and_manifests_do_not_import_torch(project):
         assert not {"torch", "boto3", "kubernetes"} & {line.split()[-1] for line in imports.splitlines()}
 
 
+@pytest.mark.release
 def test_the_demo_draws_its_data_and_runs(tiny, tmp_path):
     result = command("demo", "--set", f"model.path={tiny}", "--set", "train.epochs=1", cwd=tmp_path)
     assert result.returncode == 0, result.stderr

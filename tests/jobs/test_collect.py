@@ -29,6 +29,7 @@ def scored(monkeypatch):
 @pytest.mark.parametrize(
     ("stop", "expected", "kept"), [(signal.SIGKILL, -9, 64), (signal.SIGTERM, 143, 85), (signal.SIGINT, 130, 85)]
 )
+@pytest.mark.ranks
 def test_a_stopped_job_continues_without_losing_or_repeating_a_row(project, scored, stop, expected, kept):
     project.write("train.jsonl", plain_rows(150))
     in_row_85 = Hook("stillhouse.objectives.distill.teacher.Collector._summarise", partial(send, stop), call=85)

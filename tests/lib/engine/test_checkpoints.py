@@ -50,6 +50,7 @@ def test_by_steps_epochs_or_time(project, patient, setting, steps):
     assert saved_steps(project) == steps
 
 
+@pytest.mark.ranks
 def test_training_goes_on_during_an_upload_which_holds_its_own_step(project, monkeypatch):
     project.stopped(Hook(STEP, partial(send, signal.SIGTERM), call=2), "train", SFT, "name=stopped")
     steps, released, write, step = [], threading.Event(), checkpoints.write_state, Optimizer.step

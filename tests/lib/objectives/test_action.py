@@ -88,7 +88,9 @@ def test_no_block_sees_another_and_no_token_its_own_target(opened, decoder):
     after = outputs(model, samples, [replace(suffix, tokens=other_last)])
     assert torch.equal(after.velocities, before.velocities) and not torch.equal(after.logits, before.logits)
     assert torch.equal(after.logits[:-1], before.logits[:-1]) == (decoder == "autoregressive")
-    after = outputs(model, samples, [replace(suffix, noisy=replace(noisy, actions=noisy.actions * [[[1]], [[2]]]))])
+    after = outputs(
+        model, samples, [replace(suffix, noisy=replace(noisy, actions=noisy.actions * np.float32([[[1]], [[2]]])))]
+    )
     assert torch.equal(after.logits, before.logits) and torch.equal(after.velocities[:4], before.velocities[:4])
     assert not torch.equal(after.velocities[4:], before.velocities[4:])
     for seed in range(20):
