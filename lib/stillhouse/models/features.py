@@ -40,7 +40,7 @@ class Features:
         self.tiles_encoded = 0
         """By the frozen stages, so far."""
         self.flops = 0
-        """Of all stages, so far."""
+        """Of all stages so far, without `touch`."""
         self._costs = lru_cache(StageFlops)
         self._sense, self._dtype, self._device, self._cache = sense, dtype, device, cache
         self._key = self._fingerprint() if cache.enabled and self.frozen else ""
@@ -68,7 +68,10 @@ class Features:
 
     def touch(self) -> Tensor:
         """Zero, by way of one call to every stage that is not frozen."""
-        return 0 * self._through_live(*self._blank, in_one_call=True).flatten()[0]
+        useful = self.flops
+        zero = 0 * self._through_live(*self._blank, in_one_call=True).flatten()[0]
+        self.flops = useful
+        return zero
 
     @cached_property
     def _blank(self) -> tuple[list[Tensor], list[Grid]]:
