@@ -1,7 +1,6 @@
 """From the plan to this rank's part of each step, prepared while the step before runs."""
 
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from stillhouse.background import ahead
@@ -9,17 +8,24 @@ from stillhouse.data.dataset import Dataset
 from stillhouse.data.mixing import Mixture
 from stillhouse.data.plan import Plan
 from stillhouse.data.sample import Sample
-from stillhouse.engine.objective import Objective, Step
+from stillhouse.engine.balance import share_out
+from stillhouse.engine.objective import Key, Objective, Step
+from stillhouse.models.flops import TextFlops
 from stillhouse.models.model import Model
 from stillhouse.ranks.group import Group
+
+_Placed = dict[int, Sample]
+"""By their places in the step."""
 
 
 @dataclass(frozen=True)
 class Batch:
     samples: list[Sample]
+    keys: list[Key]
     step: Step
-    pack_tokens: int
-    """The budget that its packs were made for."""
+
+    def rolled_out(self) -> "Batch":
+        return replace(self, step=self.step.roll_out(self.keys)) if self.step.roll_out else self
 
 
 class Feed:
@@ -28,32 +34,34 @@ class Feed:
     def __init__(self, model: Model, objective: Objective, data: Dataset, plan: Plan | Mixture, group: Group) -> None:
         self._model, self._objective, self._plan, self._group = model, objective, plan, group
         self._pick = data.picker(plan.segments_at_hand)
-        self._preparing = threading.Lock()
+        self._flops = TextFlops(model.renderer.family, model.decoder, model.head)
 
     def batches(self, numbers: range) -> Iterator[Batch]:
-        return ahead(lambda number: self.prepare(self._samples(number)), numbers)
+        return ahead(self._batch, numbers)
 
-    def rolled_out(self, number: int, batch: Batch) -> Batch:
-        if not batch.step.roll_out:
-            return batch
-        keys = [(number, self._group.rank + index * self._group.size) for index in range(len(batch.samples))]
-        return replace(batch, step=batch.step.roll_out(keys), pack_tokens=self._model.pack_tokens)
+    def _batch(self, number: int) -> Batch:
+        rank, size, picks = self._group.rank, self._group.size, self._plan.picks(number)
+        own = {place: self._pick(*pick) for place, pick in enumerate(picks) if pick[0] % size == rank}
+        if size > 1:
+            own = self._passed_on(own, lambda place: place % size)  # Weighing takes time too, so all ranks share it.
+            costs = [self._cost(own[place], number) if place in own else 0 for place in range(len(picks))]
+            own = self._passed_on(own, share_out(self._group.table(costs).sum(axis=0), size).__getitem__)
+        samples = list(own.values())
+        return Batch(samples, [(number, place) for place in own], self._objective.prepare(samples))
 
-    def repacked(self, batch: Batch) -> Batch:
-        if not batch.step.again:
-            return self.prepare(batch.samples)
-        return Batch(batch.samples, replace(batch.step, losses=batch.step.again()), self._model.pack_tokens)
+    def _passed_on(self, own: _Placed, owner: Callable[[int], int]) -> _Placed:
+        parcels: list[_Placed] = [{} for _ in range(self._group.size)]
+        for place, sample in own.items():
+            parcels[owner(place)][place] = sample
+        return dict(sorted(item for parcel in self._group.exchange(parcels) for item in parcel.items()))
 
-    def prepare(self, samples: list[Sample]) -> Batch:
-        with self._preparing:
-            pack_tokens = self._model.pack_tokens
-            return Batch(samples, self._objective.prepare(samples), pack_tokens)
-
-    def _samples(self, number: int) -> list[Sample]:
-        rank, size = self._group.rank, self._group.size
-        parcels: list[dict[int, Sample]] = [{} for _ in range(size)]
-        for place, (segment, row) in enumerate(self._plan.picks(number)):
-            if segment % size == rank:
-                parcels[place % size][place] = self._pick(segment, row)
-        received = {place: sample for parcel in self._group.exchange(parcels) for place, sample in parcel.items()}
-        return [received[place] for place in sorted(received)]
+    def _cost(self, sample: Sample, number: int) -> float:
+        """The cache is taken to be cold for one epoch. Asking it would make a resumed run round differently."""
+        sequences, is_cold = self._objective.reads(sample), number <= self._plan.steps_per_epoch
+        on_media = (
+            sense.cost(count, is_cold)
+            for sequence in sequences
+            for sense, embeddings in zip(self._model.senses, sequence.embeddings, strict=True)
+            for count in embeddings.values()
+        )
+        return self._flops.of(sequences) + sum(on_media)

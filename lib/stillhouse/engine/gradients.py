@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stillhouse.engine.feed import Batch, Feed
 from stillhouse.engine.objective import Step
 from stillhouse.engine.optimizer import Optimizer
 from stillhouse.engine.spread import AbandonedError, Spread
@@ -20,7 +19,7 @@ Sums = dict[str, NDArray[np.float64]]
 
 def accumulate(step: Step, counts: dict[str, float], backward: Callable[[torch.Tensor], None]) -> Sums:
     totals: dict[str, torch.Tensor] = {}
-    for sums in step.losses:
+    for sums in step.losses():
         loss = torch.stack([step.terms[name].weight * sums[name].sum() / max(1, counts[name]) for name in sums]).sum()
         if loss.requires_grad:  # It does not for text alone, when only the image side trains.
             backward(loss)
@@ -30,17 +29,17 @@ def accumulate(step: Step, counts: dict[str, float], backward: Callable[[torch.T
 
 
 class Gradients:
-    def __init__(self, model: Model, spread: Spread, optimizer: Optimizer, feed: Feed) -> None:
-        self._model, self._spread, self._optimizer, self._feed = model, spread, optimizer, feed
+    def __init__(self, model: Model, spread: Spread, optimizer: Optimizer) -> None:
+        self._model, self._spread, self._optimizer = model, spread, optimizer
 
-    def compute(self, batch: Batch) -> Sums:
+    def compute(self, step: Step) -> Sums:
         """Leaves the gradient over all ranks on the weights, or raises `AbandonedError` on all ranks."""
-        group, terms = self._spread.group, batch.step.terms
+        group, terms = self._spread.group, step.terms
         *totals, stopping = group.table([*(sum(term.counts) for term in terms.values()), signals.requested()]).sum(0)
         if stopping:
             raise AbandonedError
         try:
-            sums = self._within_memory(batch, dict(zip(terms, map(float, totals), strict=True)))
+            sums = self._within_memory(step, dict(zip(terms, map(float, totals), strict=True)))
             self._spread.even_out(self._model)
         except AbandonedError:
             sums = None
@@ -49,20 +48,18 @@ class Gradients:
         self._spread.sum_gradients()
         return sums
 
-    def _within_memory(self, batch: Batch, counts: dict[str, float]) -> Sums:
+    def _within_memory(self, step: Step, counts: dict[str, float]) -> Sums:
         """Starting over in smaller packs is safe unless other ranks are waiting inside the same pass."""
         model = self._model
         while True:
             try:
-                return accumulate(batch.step, counts, self._optimizer.backward)
+                return accumulate(step, counts, self._optimizer.backward)
             except torch.OutOfMemoryError:
-                costs = list(map(model.cost, batch.step.sequences))
-                is_awaited = self._spread.in_lockstep or (batch.step.is_collective and self._spread.group.size > 1)
-                if is_awaited or len(costs) < 2 or batch.pack_tokens < 2 * min(costs):
+                costs = list(map(model.cost, step.sequences))
+                is_awaited = self._spread.in_lockstep or (step.is_collective and self._spread.group.size > 1)
+                if is_awaited or len(costs) < 2 or model.pack_tokens < 2 * min(costs):
                     raise
             # Outside the handler, the tensors that the traceback held are free.
             self._spread.clear_gradients(model)
-            if (smaller := min(batch.pack_tokens, sum(costs)) // 2) < model.pack_tokens:
-                model.pack_tokens = smaller
-                warn(f"Out of memory. Going on with train.micro_batch_tokens at {smaller:,}.", on_any_rank=True)
-            batch = self._feed.repacked(batch)
+            model.pack_tokens = min(model.pack_tokens, sum(costs)) // 2
+            warn(f"Out of memory. Going on with train.micro_batch_tokens at {model.pack_tokens:,}.", on_any_rank=True)

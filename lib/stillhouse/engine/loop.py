@@ -49,7 +49,7 @@ class Training:
         self._objective = objective
         self._optimizer = Optimizer(model, self._spread, recipe)
         self._feed = Feed(model, objective, data, self._plan, Group(team))
-        self._gradients = Gradients(model, self._spread, self._optimizer, self._feed)
+        self._gradients = Gradients(model, self._spread, self._optimizer)
         self._figures = Figures(model, self._spread.group, data.sources, recipe.cluster.peak_tflops)
         self._journal = Journal()
 
@@ -81,10 +81,10 @@ class Training:
 
     def _step(self, number: int, batch: Batch) -> dict[str, Any]:
         settings = self._recipe.train
-        batch = self._feed.rolled_out(number, batch)
+        batch = batch.rolled_out()
         # Dropout repeats after a restart, and differs between ranks.
         torch.manual_seed(int(digest(settings.seed, number)[:15], 16) + self._team.rank)
-        losses = self._figures.losses(batch, self._gradients.compute(batch))
+        losses = self._figures.losses(batch, self._gradients.compute(batch.step))
         if not math.isfinite(losses["loss"]):
             raise StillhouseError(
                 f"The loss of step {number} is {losses['loss']}. Lower train.lr, or set model.dtype to float32."

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from stillhouse.data.sample import Sample
 from stillhouse.models.model import Model
+from stillhouse.models.pack import Pack
 from stillhouse.models.sequence import Sequence
 
 Losses = Iterator[dict[str, Tensor]]
 """Terms, as a sum for each sample. The engine backpropagates each item before it asks for the next."""
+Key = tuple[int, int]
+"""A sample's step, and its place among all ranks' samples of that step."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,9 @@ class Term:
 class Step:
     terms: dict[str, Term]
     sequences: list[Sequence]
-    losses: Losses
-    roll_out: "Callable[[list[tuple[int, int]]], Step] | None" = None
-    """Makes the real step, once the weights may be used. It is given each sample's step and place among all ranks'."""
-    again: Callable[[], Losses] | None = None
-    """The same losses in packs of today's size, for a step that must not be prepared anew."""
+    losses: Callable[[], Losses]
+    """It is called again, for smaller packs, if memory runs out."""
+    roll_out: "Callable[[list[Key]], Step] | None" = None
     is_collective: bool = False
     """Whether the losses wait for other ranks, so that no rank can start over alone."""
     unlearnt: list[Sequence] = field(default_factory=list)
@@ -45,8 +47,20 @@ class Step:
     """Beyond those of the sequences in the model alone."""
     example: dict[str, str] | None = None
 
+    @classmethod
+    def later(cls, roll_out: "Callable[[list[Key]], Step]") -> "Step":
+        """Stands in for a step that can be made only once the weights may be used."""
+        return cls({}, [], lambda: iter(()), roll_out)
+
 
 class Objective(ABC):
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def reads(self, sample: Sample) -> list[Sequence]:
+        """What a sample has the model compute, as far as is known before its step. Ranks share the work by it."""
+        return [self._model.renderer.render(sample.student_view())]
+
     @abstractmethod
     def prepare(self, samples: list[Sample]) -> Step:
         """Takes this rank's samples, of which there may be none, and names the same terms on every rank.
@@ -62,6 +76,18 @@ class Objective(ABC):
         """Once the weights have changed."""
 
 
+class Packs:
+    """Their media start decoding at once. Going through them again, or after the budget has changed, packs anew."""
+
+    def __init__(self, model: Model, sequences: list[Sequence]) -> None:
+        self._model, self.sequences = model, sequences
+        self._ready = {model.pack_tokens: model.packs(sequences)}
+
+    def __iter__(self) -> Iterator[Pack]:
+        ready, self._ready = self._ready, {}
+        return ready.get(self._model.pack_tokens) or self._model.packs(self.sequences)
+
+
 class BySample:
     """Sums values at a run of the step's scored positions into one for each sample."""
 
@@ -72,7 +98,12 @@ class BySample:
         numbers = np.arange(len(sequences)) if owners is None else np.array(owners, np.int64)
         positions = numbers.repeat([len(sequence.scored) for sequence in sequences])
         self.counts: list[int] = np.bincount(positions, minlength=samples).tolist()
-        self._owners = model.put(torch.from_numpy(positions))
+        self._put, self._positions = model.put, torch.from_numpy(positions)
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        """Not before the step, since the thread that prepares it does not use the device."""
+        return self._put(self._positions)
 
     def __call__(self, values: Tensor, at: slice) -> Tensor:
         return values.new_zeros(len(self.counts)).index_add(0, self._owners[at], values)

@@ -57,6 +57,15 @@ class Features:
         """One row for each slot, in order."""
         return self._through_live(self._through_frozen(media), [item.grid for item in media], in_one_call)
 
+    def cost(self, embeddings: int, is_new: bool) -> int:
+        """The FLOPs of training on a picture or a clip of that size."""
+        tiles, flops = max(1, self._sense.tiles(embeddings)), 0
+        for stage in self._sense.stages:
+            if stage in self.live or is_new or not self._cache.enabled:
+                flops += self._costs(stage, stage in self.live).of(tiles)
+            tiles = embeddings if stage.gives_slots else tiles
+        return flops
+
     @contextmanager
     def kept(self, wanted: bool) -> Iterator[None]:
         """Inside, what the cache does not admit waits on the scratch disk, so nothing is encoded twice."""

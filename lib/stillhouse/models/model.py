@@ -1,6 +1,6 @@
 """A loaded model, and the one forward path that every objective and the sampler share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
@@ -89,7 +89,7 @@ class Model:
 
     def idle_pass(self) -> None:
         """A pass and its backward pass that call every module and add nothing to any gradient."""
-        for logits, _, _ in self.scored_logits(iter([self.pack([self.filler])])):
+        for logits, _, _ in self.scored_logits([self.pack([self.filler])]):
             if logits.requires_grad:
                 (0 * logits[0, 0]).backward()
 
@@ -157,7 +157,7 @@ class Model:
         size = max(64, _LOGITS_AT_ONCE[self.device.type] // self.vocabulary_rows)
         return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
-    def scored_logits(self, packs: Iterator[Pack]) -> Iterator[tuple[Tensor, Tensor, slice]]:
+    def scored_logits(self, packs: Iterable[Pack]) -> Iterator[tuple[Tensor, Tensor, slice]]:
         """Logits and targets a chunk at a time, with the chunk's place among all scored positions.
 
         In training, backpropagate each chunk's loss before asking for the next. That reaches only as far

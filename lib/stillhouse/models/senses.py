@@ -27,6 +27,8 @@ class Sense:
     settings: Callable[[], list[Any]]
     """All but the weights that decides the stages' output."""
     blank: Callable[[], Picture | Clip]
+    tiles: Callable[[int], int]
+    """How many the first stage takes for that many embeddings, roughly."""
 
     @property
     def frozen(self) -> list[Stage]:
@@ -49,17 +51,27 @@ def sight(family: Family, network: Network) -> Sense:
         libraries = map(version, ("transformers", "torchvision", "pillow"))
         return [settings_of(family.config.vision_config), family.image_settings(), [DECODING_VERSION, *libraries]]
 
-    return Sense(family.stages(network), family.grid, pixels, partial(family.arrange, network), settings, lambda: BLANK)
+    return Sense(
+        family.stages(network),
+        family.grid,
+        pixels,
+        partial(family.arrange, network),
+        settings,
+        lambda: BLANK,
+        lambda embeddings: embeddings // family.slots_per_tile,
+    )
 
 
 def hearing(family: Family, network: Network) -> Sense:
     """Without ears it has no stages, and is never used."""
     ears: Any = family.ears
+    stages = ears.stages(network) if ears else []
     return Sense(
-        ears.stages(network) if ears else [],
+        stages,
         lambda clip: ears.grid(clip),
         lambda clip: ears.spectrum(clip),
         lambda rows, _: rows,
         lambda: [ears.settings(), *map(version, ("transformers", "soundfile", "soxr"))],
         lambda: Clip(encode_sound([0.0], ears.rate)),
+        lambda embeddings: ears.encoder_positions(embeddings) // stages[0].tokens_per_tile,
     )

@@ -1,7 +1,6 @@
 """A robot's actions by flow matching or as tokens, beside ordinary rows of text."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from stillhouse.data.sample import Sample
 from stillhouse.digests import digest
-from stillhouse.engine.objective import BySample, Losses, Objective, Step, Term
+from stillhouse.engine.objective import BySample, Key, Losses, Objective, Packs, Step, Term
 from stillhouse.models.model import Model
 from stillhouse.models.pack import Pack
 from stillhouse.models.policy.routing import router_of
@@ -25,44 +24,36 @@ from stillhouse.models.policy.slots import (
     token_hits,
 )
 from stillhouse.models.sequence import Sequence
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """A step's rows of one kind."""
-
-    numbers: list[int]
-    sequences: list[Sequence]
-    packs: Iterator[Pack]
+from stillhouse.objectives.sft import cross_entropies
 
 
 class ActionObjective(Objective):
     def __init__(self, model: Model, seed: int) -> None:
-        self._model, self._seed, self._router = model, seed, router_of(model)
+        super().__init__(model)
+        self._seed, self._router = seed, router_of(model)
         self._design, self._settings = self._router.design, self._router.design.settings
 
-    def prepare(self, samples: list[Sample]) -> Step:
+    def reads(self, sample: Sample) -> list[Sequence]:
         """The slots' number does not depend on the noise, so the pictures can be loaded before that is drawn."""
-        renderer, by_kind = self._model.renderer, (dict[int, Sequence](), dict[int, Sequence]())
-        for number, sample in enumerate(samples):
-            if sample.motion:
-                shape = lesson(self._design, sample.motion, np.random.RandomState(0))
-                by_kind[0][number] = followed_by(prompt_of(renderer, sample), shape)
-            else:
-                by_kind[1][number] = renderer.render(sample.student_view())
-        robots, texts = (self._rows(list(each), list(each.values())) for each in by_kind)
-        return Step({}, [], iter(()), roll_out=lambda keys: self._step(samples, robots, texts, keys))
+        if not sample.motion:
+            return super().reads(sample)
+        shape = lesson(self._design, sample.motion, np.random.RandomState(0))
+        return [followed_by(prompt_of(self._model.renderer, sample), shape)]
 
-    def _rows(self, numbers: list[int], sequences: list[Sequence]) -> _Rows:
-        return _Rows(numbers, sequences, self._model.packs(sequences))
+    def prepare(self, samples: list[Sample]) -> Step:
+        robots, texts = (
+            Packs(self._model, [self.reads(sample)[0] for sample in samples if bool(sample.motion) == moves])
+            for moves in (True, False)
+        )
+        return Step.later(partial(self._step, samples, robots, texts))
 
-    def _step(self, samples: list[Sample], robots: _Rows, texts: _Rows, keys: list[tuple[int, int]]) -> Step:
+    def _step(self, samples: list[Sample], robots: Packs, texts: Packs, keys: list[Key]) -> Step:
         model, router, suffixes = self._model, self._router, {}
         for number, (sample, key) in enumerate(zip(samples, keys, strict=True)):
             if sample.motion:
                 numbers = np.random.RandomState(divmod(int(digest(self._seed, key)[:16], 16), 2**32))
                 suffixes[number] = lesson(self._design, sample.motion, numbers)
-        of_text = BySample(model, texts.sequences, texts.numbers, len(samples))
+        of_text = BySample(model, texts.sequences, [n for n in range(len(samples)) if n not in suffixes], len(samples))
         counts = {name: [0] * len(samples) for name in ("flow", "action_ce")}
         for number, suffix in suffixes.items():
             counts["flow"][number] = int(np.isfinite(suffix.noisy.velocities).sum()) if suffix.noisy else 0
@@ -72,19 +63,15 @@ class ActionObjective(Objective):
         slots = sum(len(sequence.scored) for sequence in robots.sequences)
         means = {"expert_flops": (float(slots * router.flops), int(model.placement.rank == 0))}
 
-        def losses(robots: _Rows, texts: _Rows) -> Losses:
+        def losses() -> Losses:
             waiting, hits = iter(suffixes.items()), np.zeros((2, getattr(router.expert, "levels", 0)))
-            for pack in robots.packs:
+            for pack in robots:
                 yield self._sums(pack, dict(islice(waiting, len(pack.sequences))), len(samples), hits)
-            for logits, targets, at in model.scored_logits(texts.packs):
-                yield {"ce": of_text(cross_entropy(logits, targets, reduction="none"), at)}
+            yield from cross_entropies(model, texts, of_text)
             means.update(token_accuracies(hits))
 
-        def again() -> Losses:
-            return losses(*(self._rows(rows.numbers, rows.sequences) for rows in (robots, texts)))
-
         sequences, more = robots.sequences + texts.sequences, slots * (router.flops - router.flops_saved)
-        return Step(terms, sequences, losses(robots, texts), again=again, means=means, more_flops=more)
+        return Step(terms, sequences, losses, means=means, more_flops=more)
 
     def _sums(self, pack: Pack, suffixes: dict[int, Suffix], samples: int, hits: np.ndarray) -> dict[str, Tensor]:
         put, outputs, sums = self._model.put, self._router.outputs(pack, list(suffixes.values())), {}

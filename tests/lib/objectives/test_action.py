@@ -122,7 +122,7 @@ def test_absent_dimensions_and_steps_past_an_episodes_end_change_nothing(opened)
     samples = samples_of(short)[:5]
     model.network.zero_grad()
     step = action.ActionObjective(model, 0).prepare(samples).roll_out([(1, place) for place in range(5)])
-    sum(each["flow"].sum() for each in step.losses).backward()
+    sum(each["flow"].sum() for each in step.losses()).backward()
     expert = model.network.policy
     assert step.terms["flow"].counts == [2 * 3 * steps for steps in (3, 2, 1, 2, 1)]
     assert expert.end.weight.grad.any(1).tolist() == expert.noisy.weight.grad.any(0).tolist()[:5] == [1, 1, 1, 0, 0]

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from stillhouse.data.sample import Sample
-from stillhouse.engine.objective import Losses, Objective, Step, Term
+from stillhouse.engine.objective import Key, Losses, Objective, Step, Term
 from stillhouse.models.embedding import Embedding, render_item
 from stillhouse.models.model import Model
 from stillhouse.models.sequence import Sequence
@@ -30,16 +30,21 @@ class _Share:
 
 class ContrastiveObjective(Objective):
     def __init__(self, model: Model, settings: Contrastive, embedding: Embedding, mined: Negatives | None) -> None:
-        self._model, self._settings, self._embedding, self._mined = model, settings, embedding, mined
+        super().__init__(model)
+        self._settings, self._embedding, self._mined = settings, embedding, mined
+
+    def reads(self, sample: Sample) -> list[Sequence]:
+        """Mined negatives are left out: finding them would fetch their shards on a second rank."""
+        return [render_item(self._model.renderer, self._embedding, item) for item in sample.turns]
 
     def prepare(self, samples: list[Sample]) -> Step:
         samples = list(map(self._mined.added_to, samples)) if self._mined else samples
         items = {item.key: item for sample in samples for item in sample.turns}
         rendered = {key: render_item(self._model.renderer, self._embedding, item) for key, item in items.items()}
         rows = [[item.key for item in sample.turns] for sample in samples]
-        return Step({}, [], iter(()), roll_out=lambda places: self._step(places, rows, rendered))
+        return Step.later(lambda places: self._step(places, rows, rendered))
 
-    def _step(self, places: list[tuple[int, int]], rows: list[Keys], rendered: dict[str, Sequence]) -> Step:
+    def _step(self, places: list[Key], rows: list[Keys], rendered: dict[str, Sequence]) -> Step:
         model, placement = self._model, self._model.placement
         by_rank = placement.gather(list(zip(places, rows, strict=True)))
         shares = _shares(by_rank)
@@ -59,7 +64,7 @@ class ContrastiveObjective(Objective):
                     yield {"nce": pad(values, (at.start, len(mine) - at.stop))}
                 everyone.backward(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad)
 
-        return Step({"nce": Term([1] * len(rows))}, queries + targets, losses(), again=losses, is_collective=True)
+        return Step({"nce": Term([1] * len(rows))}, queries + targets, losses, is_collective=True)
 
     def _groups(self, queries: list[Sequence], targets: list[Sequence]) -> list[list[Sequence]]:
         sides = [(queries, self._settings.query_chunk), (targets, self._settings.target_chunk)]
@@ -70,7 +75,7 @@ class ContrastiveObjective(Objective):
         return [group for chunk in chunks for group in self._model.split(chunk)]
 
 
-def _shares(by_rank: list[list[tuple[tuple[int, int], Keys]]]) -> list[_Share]:
+def _shares(by_rank: list[list[tuple[Key, Keys]]]) -> list[_Share]:
     """An item goes to the rank of the step's first row that has it."""
     shares, seen = [_Share([], []) for _ in by_rank], set[str]()
     for _, rank, row in sorted((place, rank, row) for rank, rows in enumerate(by_rank) for place, row in rows):

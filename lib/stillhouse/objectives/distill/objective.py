@@ -1,6 +1,6 @@
 """The student's side: cross-entropy plus a weighted divergence from stored traces."""
 
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from stillhouse.data.sample import Sample
-from stillhouse.engine.objective import BySample, Objective, Step, Term
+from stillhouse.engine.objective import BySample, Losses, Objective, Packs, Step, Term
 from stillhouse.models.model import Model
-from stillhouse.models.pack import Pack
-from stillhouse.models.sequence import Sequence
 from stillhouse.objectives.distill.loss import divergence
 from stillhouse.objectives.distill.teacher import temperatures
 from stillhouse.recipe.schema import Distill
@@ -23,7 +21,8 @@ from stillhouse.traces.shard import Trace
 
 class DistillObjective(Objective):
     def __init__(self, model: Model, settings: Distill, archive: Archive) -> None:
-        self._model, self._settings, self._archive = model, settings, archive
+        super().__init__(model)
+        self._settings, self._archive = settings, archive
 
     def prepare(self, samples: list[Sample]) -> Step:
         sequences = [self._model.renderer.render(sample.student_view()) for sample in samples]
@@ -32,14 +31,12 @@ class DistillObjective(Objective):
             "ce": Term([len(sequence.scored) for sequence in sequences], self._settings.ce_weight),
             "kd": Term([1] * len(samples), self._settings.kd_weight),
         }
-        return Step(terms, sequences, self._losses(sequences, self._model.packs(sequences), traces))
+        return Step(terms, sequences, partial(self._losses, Packs(self._model, sequences), traces))
 
-    def _losses(
-        self, sequences: list[Sequence], packs: Iterator[Pack], traces: list[Trace]
-    ) -> Iterator[dict[str, Tensor]]:
+    def _losses(self, packs: Packs, traces: list[Trace]) -> Losses:
         if not traces:
             return
-        by_sample = BySample(self._model, sequences)
+        by_sample = BySample(self._model, packs.sequences)
         settings, vocabulary = self._settings, self._model.renderer.vocabulary_size
         column = temperatures(settings).index(settings.temperature)
         ids = self._joined([trace.ids for trace in traces]).long()

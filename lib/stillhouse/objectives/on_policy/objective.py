@@ -1,21 +1,21 @@
 """A step: the student samples, the teacher scores those tokens with its hints, and the student moves towards it."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from stillhouse.data.sample import Sample
 from stillhouse.digests import digest
-from stillhouse.engine.objective import BySample, Objective, Step, Term
+from stillhouse.engine.objective import BySample, Key, Losses, Objective, Packs, Step, Term
 from stillhouse.models.generation import Request, sample
 from stillhouse.models.model import Model
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
 from stillhouse.models.writing import Completion, Sampling
 from stillhouse.objectives.on_policy.teacher import Divergence, Teacher
+from stillhouse.objectives.sft import cross_entropies
 from stillhouse.recipe import Recipe
 from stillhouse.recipe.schema import OnPolicy
 
@@ -45,7 +45,8 @@ def teacher_prompt(renderer: Renderer, settings: OnPolicy, row: Sample) -> Seque
 class OnPolicyObjective(Objective):
     def __init__(self, model: Model, recipe: Recipe, other_teacher: Model | None) -> None:
         assert isinstance(recipe.objective, OnPolicy)
-        self._model, self._recipe, self._settings = model, recipe, recipe.objective
+        super().__init__(model)
+        self._recipe, self._settings = recipe, recipe.objective
         self._teacher = Teacher(model, self._settings, other_teacher)
 
     def state(self) -> dict[str, Tensor]:
@@ -54,15 +55,19 @@ class OnPolicyObjective(Objective):
     def after_step(self) -> None:
         self._teacher.follow()
 
-    def prepare(self, samples: list[Sample]) -> Step:
-        references = [self._model.renderer.render(row.student_view()) for row in samples]
-        rows = [
-            _Row(reference, reference.prompt(), teacher_prompt(self._teacher.model.renderer, self._settings, row), row)
-            for reference, row in zip(references, samples, strict=True)
-        ]
-        return Step({}, [], iter(()), roll_out=lambda keys: self._roll_out(rows, keys))
+    def reads(self, sample: Sample) -> list[Sequence]:
+        row = self._row(sample)
+        return [row.student, row.teacher]
 
-    def _roll_out(self, rows: list[_Row], keys: list[tuple[int, int]]) -> Step:
+    def prepare(self, samples: list[Sample]) -> Step:
+        return Step.later(partial(self._roll_out, list(map(self._row, samples))))
+
+    def _row(self, sample: Sample) -> _Row:
+        reference = self._model.renderer.render(sample.student_view())
+        hinted = teacher_prompt(self._teacher.model.renderer, self._settings, sample)
+        return _Row(reference, reference.prompt(), hinted, sample)
+
+    def _roll_out(self, rows: list[_Row], keys: list[Key]) -> Step:
         model, settings, start = self._model, self._settings, time.monotonic()
         requests = [self._request(row, key) for row, key in zip(rows, keys, strict=True)]
         sampling = Sampling(settings.min_new_tokens, settings.sampling_temperature, _ATTEMPTS)
@@ -85,7 +90,7 @@ class OnPolicyObjective(Objective):
             example=self._example(rows, completions),
         )
 
-    def _request(self, row: _Row, key: tuple[int, int]) -> Request:
+    def _request(self, row: _Row, key: Key) -> Request:
         """The completion must fit after the teacher's prompt too."""
         settings, longest = self._settings, self._recipe.data.max_length
         room = [settings.max_new_tokens, self._teacher.model.renderer.context_length - len(row.teacher)]
@@ -104,13 +109,12 @@ class OnPolicyObjective(Objective):
         terms = {"kd": Term(of_drawn.counts, settings.kd_weight)}
         terms |= {"ce": Term(of_references.counts, settings.ce_weight)} if settings.ce_weight else {}
 
-        def losses() -> Iterator[dict[str, Tensor]]:
+        def losses() -> Losses:
             for logits, tokens, at in model.scored_logits(model.packs(drawn)):
                 yield {"kd": of_drawn(divergence(logits[:, : model.renderer.vocabulary_size], tokens, at), at)}
-            for logits, targets, at in model.scored_logits(model.packs(references)):
-                yield {"ce": of_references(cross_entropy(logits, targets, reduction="none"), at)}
+            yield from cross_entropies(model, Packs(model, references), of_references)
 
-        return Step(terms, drawn + references, losses(), again=losses)
+        return Step(terms, drawn + references, losses)
 
     def _example(self, rows: list[_Row], completions: list[Completion]) -> dict[str, str] | None:
         if not rows:
