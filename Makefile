@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo images push k8s test test-ranks test-cluster test-release test-slow test-node chaos lint bench bench-scale gpu-check
+.PHONY: install demo docs images push k8s test test-ranks test-cluster test-release test-slow test-node chaos lint bench bench-scale gpu-check
 
 install: .venv/.installed
 
@@ -17,6 +17,9 @@ install: .venv/.installed
 
 demo: install
 	$(BIN)/stillhouse demo $(ARGS)
+
+docs: install
+	$(BIN)/python docs/recipe.py > docs/recipe.md
 
 # BUILDER is docker or buildah. BASE is any Debian-like image with Python 3.11 and venv.
 images:

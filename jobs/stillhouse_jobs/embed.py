@@ -18,7 +18,7 @@ from stillhouse.models import embedding
 from stillhouse.models.files import cache_folder
 from stillhouse.models.hardware import out_of_memory_advice
 from stillhouse.recipe import Recipe
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.runs.named import find_named, load_named
 from stillhouse.runs.pairs import pair_inspector
 from stillhouse.store import LocalPath, StorePath, locate

@@ -8,7 +8,7 @@ from stillhouse.data.dataset import Dataset
 from stillhouse.data.pool import Pool
 from stillhouse.models.hardware import out_of_memory_advice, pick_device
 from stillhouse.objectives.contrastive.mining import mine
-from stillhouse.recipe.schema import Contrastive
+from stillhouse.recipe.objectives import Contrastive
 from stillhouse.runs.run import Run
 from stillhouse.runs.sharing import own_blocks, pending_blocks
 from stillhouse.runs.vectors import store_vectors

@@ -20,7 +20,7 @@ from stillhouse.models.embedding import exported_settings
 from stillhouse.models.generation import generate
 from stillhouse.models.policy.acting import act
 from stillhouse.recipe import Recipe
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.runs.named import find_named, load_named
 from stillhouse.store import LocalPath
 from stillhouse.telemetry import warn

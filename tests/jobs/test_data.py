@@ -12,7 +12,7 @@ from stillhouse.data.statistics import Statistics
 from stillhouse.data.tables.base import every_row
 from stillhouse.data.web import Web
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import locate
 from tests.support.data import spelt
 from tests.support.rows import clip, inline, plain_rows, png

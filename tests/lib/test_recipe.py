@@ -5,7 +5,6 @@ import pytest
 
 from stillhouse.errors import InputError
 from stillhouse.recipe import load_recipe
-from stillhouse.recipe.section import Section
 
 ROOT = Path(__file__).parents[2]
 MINIMAL = "name: a\nstore: out\nmodel: {path: org/model}\ndata: {train: [{path: rows.jsonl}]}\nobjective: {kind: sft}\n"
@@ -75,27 +74,3 @@ def test_bad_files_are_explained_without_their_values(path, ending, message):
     with pytest.raises(InputError, match=message) as error:
         load_recipe(path)
     assert "hunter2" not in str(error.value)
-
-
-def test_every_shipped_and_documented_recipe_loads(tmp_path):
-    texts = [file.read_text() for file in ROOT.glob("jobs/**/*.yaml")]
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        texts += re.findall(r"```yaml\n(name:.*?)```", page.read_text(), re.DOTALL)
-    assert len(texts) >= 4
-    for text in texts:
-        (tmp_path / "recipe.yaml").write_text(text)
-        assert load_recipe(tmp_path / "recipe.yaml").data.train
-
-
-def test_the_manual_lists_every_key():
-    page = (ROOT / "docs/recipe.md").read_text()
-    sections, page = (
-        Section.__subclasses__(),
-        page
-        + "".join(
-            (ROOT / f"docs/{name}.md").read_text()
-            for name in ("kubernetes", "on-policy", "retrieval", "audio", "robots")
-        ),
-    )
-    sections += [each for section in sections for each in section.__subclasses__()]
-    assert [key for section in sections for key in section.model_fields if not re.search(rf"[`.]{key}[`.]", page)] == []

@@ -12,7 +12,7 @@ from stillhouse.digests import digest
 from stillhouse.errors import InputError
 from stillhouse.recipe import Recipe, parse_recipe
 from stillhouse.recipe.cluster import JOBS, Job
-from stillhouse.recipe.schema import Taught
+from stillhouse.recipe.objectives import Taught
 from stillhouse.telemetry import warn
 
 _FILES_TO_PIN = 5000

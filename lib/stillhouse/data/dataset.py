@@ -23,7 +23,7 @@ from stillhouse.data.tables import Extent
 from stillhouse.data.web import Web
 from stillhouse.digests import digest
 from stillhouse.errors import InputError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import StorePath
 from stillhouse.telemetry import log, progress
 

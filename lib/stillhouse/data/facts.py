@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from stillhouse.data.sample import Sample
 from stillhouse.digests import digest
-from stillhouse.recipe.schema import TRACKS
+from stillhouse.recipe.data import TRACKS
 from stillhouse.store import StorePath
 from stillhouse.store.documents import DELETE_IT, FORMAT_VERSION, DamagedError
 

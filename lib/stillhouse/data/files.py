@@ -16,7 +16,7 @@ from stillhouse.data.tables import TABLES, Row, Table
 from stillhouse.data.tables.mimicit import Joined
 from stillhouse.data.web import Web
 from stillhouse.errors import InputError, RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import Entry, StorePath, locate
 from stillhouse.telemetry import warn
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from stillhouse.data.globs import glob_pattern
 from stillhouse.errors import InputError, suggest
-from stillhouse.recipe.schema import HUB, Source
+from stillhouse.recipe.data import HUB, Source
 from stillhouse.store import Entry
 from stillhouse.store.hub import HubPath, describe
 

@@ -10,7 +10,7 @@ from stillhouse.data.images import Noise, Picture
 from stillhouse.data.robots.motion import Motion
 from stillhouse.data.search import Decision
 from stillhouse.digests import digest
-from stillhouse.recipe.schema import TRACKS, Track
+from stillhouse.recipe.data import TRACKS, Track
 
 Role = Literal["system", "user", "assistant", "query", "target", "negative", "candidate"]
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.split import shares_media
-from stillhouse.recipe.schema import TRACKS, Track
+from stillhouse.recipe.data import TRACKS, Track
 
 
 @dataclass(frozen=True)

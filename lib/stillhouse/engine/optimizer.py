@@ -16,7 +16,8 @@ from stillhouse.models.family import Medium
 from stillhouse.models.model import Model
 from stillhouse.models.placement import local
 from stillhouse.recipe import Recipe
-from stillhouse.recipe.schema import Group, Train
+from stillhouse.recipe.model import Group
+from stillhouse.recipe.train import Train
 
 _MUON_LR = 0.02
 

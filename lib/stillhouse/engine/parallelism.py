@@ -9,7 +9,7 @@ from stillhouse.models.family import Network
 from stillhouse.models.hardware import memory_for_each, pick_device
 from stillhouse.ranks.group import Group, start_collectives
 from stillhouse.ranks.team import Team
-from stillhouse.recipe.schema import Parallelism, Train
+from stillhouse.recipe.train import Parallelism, Train
 
 _SHARE_FOR_STATE = 0.6
 """Of a device's memory. Activations need the rest."""

@@ -13,7 +13,7 @@ from stillhouse.engine.journal import Journal
 from stillhouse.engine.snapshot import Snapshot
 from stillhouse.ranks.group import Group
 from stillhouse.ranks.team import Team
-from stillhouse.recipe.schema import Train
+from stillhouse.recipe.train import Train
 from stillhouse.telemetry import log, metrics, warn
 
 _SECONDS_BETWEEN_REPORTS = 30

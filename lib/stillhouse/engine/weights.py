@@ -7,7 +7,8 @@ from torch import nn
 from stillhouse.errors import InputError
 from stillhouse.models.family import Family, Network
 from stillhouse.models.tuning import hidden_linear_layers
-from stillhouse.recipe.schema import Group, Train
+from stillhouse.recipe.model import Group
+from stillhouse.recipe.train import Train
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from stillhouse.evaluation.metrics import Graded, Mark, Sums
 from stillhouse.evaluation.pointing import point_errors
 from stillhouse.evaluation.results import Result, Results
 from stillhouse.evaluation.transcripts import word_errors
-from stillhouse.recipe.schema import Evaluate
+from stillhouse.recipe.evaluate import Evaluate
 
 
 def graded_rows(stored: Mapping[str, Results], data: Dataset, settings: Evaluate) -> Iterator[Graded]:

@@ -14,7 +14,7 @@ from stillhouse.models.generation import Request, sample
 from stillhouse.models.model import Model
 from stillhouse.models.sequence import Sequence
 from stillhouse.models.writing import Sampling
-from stillhouse.recipe.schema import Taught
+from stillhouse.recipe.objectives import Taught
 
 ENOUGH = 0.05
 """Nats for each token of the answer. Visual-OPSD goes on above this."""

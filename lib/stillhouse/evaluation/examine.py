@@ -22,7 +22,7 @@ from stillhouse.models.model import Model
 from stillhouse.models.sequence import Sequence
 from stillhouse.models.writing import Completion
 from stillhouse.ranks.environment import is_one_of_several
-from stillhouse.recipe.schema import Evaluate
+from stillhouse.recipe.evaluate import Evaluate
 from stillhouse.telemetry import progress
 
 _Scores = tuple[int, int, float, float | None, float | None]

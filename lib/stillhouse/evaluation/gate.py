@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 from stillhouse.errors import GateError
 from stillhouse.evaluation.metrics import Metrics, headline
-from stillhouse.recipe.schema import ErrorMetric, Evaluate, Gate
+from stillhouse.recipe.evaluate import ErrorMetric, Evaluate, Gate
 
 Report = dict[str, Any]
 

@@ -11,7 +11,7 @@ from stillhouse.evaluation.gate import judge, judge_against
 from stillhouse.evaluation.metrics import Graded
 from stillhouse.evaluation.page import render_page
 from stillhouse.evaluation.summary import summarise
-from stillhouse.recipe.schema import Evaluate
+from stillhouse.recipe.evaluate import Evaluate
 from stillhouse.store import StorePath
 from stillhouse.store.documents import FORMAT_VERSION
 

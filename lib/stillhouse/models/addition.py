@@ -11,7 +11,7 @@ from torch import nn
 
 from stillhouse.models.files import ModelFiles
 from stillhouse.models.weights import WeightsError
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 from stillhouse.store import LocalPath, read_document
 from stillhouse.store.documents import encode_document
 

@@ -16,7 +16,7 @@ from stillhouse.models.model import Model
 from stillhouse.models.pack import Pack
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
-from stillhouse.recipe.schema import Contrastive, Pooling
+from stillhouse.recipe.objectives import Contrastive, Pooling
 from stillhouse.store import LocalPath, read_document
 from stillhouse.store.documents import encode_document
 

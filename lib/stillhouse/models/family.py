@@ -19,7 +19,7 @@ from stillhouse.models.attention import IMPLEMENTATION
 from stillhouse.models.chat import Chat
 from stillhouse.models.sequence import Indices, Sequence
 from stillhouse.models.weights import Shapes, WeightsError
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 
 if TYPE_CHECKING:
     from stillhouse.models.addition import Addition

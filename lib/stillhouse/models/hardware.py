@@ -16,7 +16,7 @@ import torch
 
 from stillhouse.background import WORKERS
 from stillhouse.errors import StillhouseError
-from stillhouse.recipe.schema import Precision
+from stillhouse.recipe.model import Precision
 
 # Dense 16-bit TFLOP/s, from NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "L40S": 362}

@@ -28,7 +28,9 @@ from stillhouse.models.rendering import Renderer
 from stillhouse.models.senses import BLANK
 from stillhouse.models.tuning import freeze_head, make_trainable
 from stillhouse.models.weights import WeightsError
-from stillhouse.recipe.schema import Contrastive, NewEars, Precision, Recipe
+from stillhouse.recipe.model import NewEars, Precision
+from stillhouse.recipe.objectives import Contrastive
+from stillhouse.recipe.schema import Recipe
 from stillhouse.telemetry import log, warn
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

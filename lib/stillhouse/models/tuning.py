@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stillhouse.errors import InputError, suggest
 from stillhouse.models.family import Family, Network
-from stillhouse.recipe.schema import ADDED, Group, Student
+from stillhouse.recipe.model import ADDED, Group, Student
 
 
 class FusedLora(lora.Linear):

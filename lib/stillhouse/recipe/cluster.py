@@ -54,37 +54,70 @@ class Size(Section):
 
 
 class Cluster(Section):
+    """For [Kubernetes](kubernetes.md). `grace_seconds`, `peer_timeout_seconds` and `peak_tflops` apply anywhere."""
+
     nodes: PositiveInt = 1
+    """Pods."""
     gpus_per_node: NonNegativeInt = 1
+    """`nvidia.com/gpu` in each. With 0, the job runs on CPUs."""
     processes_per_node: PositiveInt | None = None
+    """By default, one for each GPU, or 1."""
     cpu: Cores | None = None
+    """A pod's request. By default, 4 cores a process, or 2 without GPUs."""
     memory: Bytes | None = None
+    """A pod's request and limit. By default, `32Gi` a process, or `8Gi` without GPUs."""
     jobs: dict[Job, Size] = {}
+    """Other values of the five keys above for one job, such as `{evaluate: {nodes: 1}}`."""
     resources: dict[str, Text] = {}
+    """Further requests, such as `{rdma/ib: 1}`."""
     shared_memory: Bytes = "8Gi"
+    """The size of `/dev/shm`."""
     scratch: Bytes | None = None
+    """A request for the node's disk, which holds `/tmp` and, without a claim, `/cache`."""
     cache_claim: Name | None = None
+    """A PersistentVolumeClaim for `/cache`, so that models and features outlive a pod. Several nodes need
+    `ReadWriteMany`."""
 
     images: Annotated[dict[Job, Image], Field(min_length=1)] | Location | None = None
-    """By job, or the file that `make push` writes."""
+    """The file that `make push` writes, or `{collect: …, train: …, evaluate: …}`. By default, the local ones of `make
+    images`."""
     pull_secrets: tuple[Name, ...] = ()
+    """Names of Secrets for the registry."""
     secret: Name | None = None
+    """A Secret whose keys become variables."""
     service_account: Name | None = None
+    """For the jobs' pods, where workload identity gives access to S3. The driver keeps its own account, which then
+    needs that access too."""
     s3_endpoint: Address | None = None
+    """Such as `http://minio.storage:9000`. By default, Amazon's."""
     env: dict[Variable, Text] = {}
+    """Variables, such as `{NCCL_DEBUG: WARN}`. One that looks like a credential is refused."""
 
     namespace: Name | None = None
+    """By default, kubectl's."""
     queue: Name | None = None
+    """A Kueue LocalQueue."""
     node_selector: dict[str, Text] = {}
+    """As in a pod."""
     tolerations: tuple[dict[str, Any], ...] = ()
+    """Likewise."""
     pod_patch: dict[Literal["metadata", "spec"], dict[str, Any]] = {}
+    """`metadata` and `spec` to merge into the jobs' pods. Maps merge, lists of named items merge by name, and `null`
+    removes. The container is named `pytorch`. The driver gets only `metadata`; to place it, patch its Job in
+    `k8s/kustomization.yaml`."""
 
     grace_seconds: PositiveInt = 120
+    """The time to [save after SIGTERM](scaling.md#stopping). A pod's grace period is ten seconds more."""
     peer_timeout_seconds: Annotated[int, Field(ge=2)] = 60
+    """After this much silence, a node counts as lost."""
     deadline_hours: PositiveFloat = 168
+    """For each job, restarts included."""
     max_idle_restarts: PositiveInt = 5
+    """Restarts in a row that may store no progress."""
     pushgateway: Address | None = None
+    """Where [final metrics](monitoring.md#final-values) go."""
     peak_tflops: PositiveFloat | None = None
+    """One device's peak, for MFU. By default, from its data sheet or measured."""
 
     @model_validator(mode="after")
     def holds_no_secret(self) -> Self:

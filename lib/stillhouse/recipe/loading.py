@@ -12,8 +12,9 @@ from pydantic_core import ErrorDetails
 
 from stillhouse.errors import InputError
 from stillhouse.recipe.cluster import JOBS
+from stillhouse.recipe.data import HUB, Source
 from stillhouse.recipe.mimicit import listed_sources
-from stillhouse.recipe.schema import HUB, Recipe, Source
+from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.section import Section
 
 S = TypeVar("S", bound=Section)

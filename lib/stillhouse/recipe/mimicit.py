@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 from stillhouse.errors import InputError, suggest
-from stillhouse.recipe.schema import MimicItGroup
+from stillhouse.recipe.data import MimicItGroup
 
 _GROUPS = get_args(MimicItGroup)
 _SETTINGS = ("images_path", "train_config_path", "task_description")

@@ -22,6 +22,14 @@ def _location(value: str) -> str:
 
 
 Location = Annotated[str, Field(min_length=1), AfterValidator(_location)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+NAME = r"[A-Za-z0-9][A-Za-z0-9._-]*"
+Promoted = Annotated[str, Field(pattern=f"^{NAME}$")]
+"""A name under the store's models/."""
+
+
+def path_alone(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
 
 
 class Section(BaseModel):

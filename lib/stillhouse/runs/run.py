@@ -25,7 +25,9 @@ from stillhouse.objectives.distill.teacher import require_same_vocabulary, teach
 from stillhouse.ranks.team import Team
 from stillhouse.recipe import Recipe
 from stillhouse.recipe.action import Action
-from stillhouse.recipe.schema import Contrastive, Distill, Precision, Source, Taught
+from stillhouse.recipe.data import Source
+from stillhouse.recipe.model import Precision
+from stillhouse.recipe.objectives import Contrastive, Distill, Taught
 from stillhouse.runs.folder import RunFolder
 from stillhouse.runs.pairs import require_wrong_targets
 from stillhouse.runs.record import Record, inputs_digest, portable_settings

@@ -12,7 +12,8 @@ from stillhouse.digests import digest
 from stillhouse.errors import InputError
 from stillhouse.models.loading import Pretrained
 from stillhouse.models.policy.slots import prompt_of
-from stillhouse.recipe.schema import TRACKS, OnPolicy, Source, Taught
+from stillhouse.recipe.data import TRACKS, Source
+from stillhouse.recipe.objectives import OnPolicy, Taught
 from stillhouse.runs.pairs import pair_inspector
 
 if TYPE_CHECKING:

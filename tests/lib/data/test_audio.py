@@ -15,7 +15,7 @@ from stillhouse.data.audio import Clip
 from stillhouse.data.formats import parse_row
 from stillhouse.data.sample import Audio, Text
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import LocalPath
 from tests.support.rows import chat, inline, png, sound, text, tone
 

@@ -10,7 +10,7 @@ from PIL import Image
 from stillhouse.data.formats import parse_row
 from stillhouse.data.web import Web
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import LocalPath
 from tests.support.data import spelt
 from tests.support.rows import IMAGE, chat, encoded, png, text

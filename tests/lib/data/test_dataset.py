@@ -12,7 +12,7 @@ from stillhouse.data.index import Inspector, Shelf
 from stillhouse.data.plan import Plan
 from stillhouse.data.tables import base
 from stillhouse.errors import InputError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import locate
 from tests.support.data import jsonl, parquet, samples, scan
 from tests.support.rows import png

@@ -5,7 +5,7 @@ import pytest
 from stillhouse.data.formats import parse_row
 from stillhouse.data.sample import Text
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import LocalPath
 from tests.support.rows import IMAGE, chat, inline, png, text
 

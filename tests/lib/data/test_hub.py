@@ -7,7 +7,7 @@ from huggingface_hub import constants, hf_api
 
 from stillhouse.cluster.portable import with_todays_files
 from stillhouse.errors import InputError, InterruptionError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store.hub import describe
 from tests.support.data import jsonl, parquet, samples, scan_sources, serving
 from tests.support.rows import plain_rows, png

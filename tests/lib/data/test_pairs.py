@@ -4,7 +4,7 @@ import pytest
 
 from stillhouse.data.formats import parse_row
 from stillhouse.errors import InputError, RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import LocalPath
 from tests.support.data import delimited, jsonl, parquet, samples, scan, spelt
 from tests.support.rows import png

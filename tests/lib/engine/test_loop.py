@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.random_model import save_random_model
 from stillhouse.engine.optimizer import learning_rate
-from stillhouse.recipe.schema import Train
+from stillhouse.recipe.train import Train
 from tests.support.reference import Reference
 from tests.support.rows import MIXED, as_json
 

@@ -9,7 +9,7 @@ from stillhouse.data.images import Picture
 from stillhouse.errors import RowError
 from stillhouse.models.files import find_model
 from stillhouse.models.loading import Pretrained
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import LocalPath
 from tests.support.reference import INTRO, TRANSITION, Reference, with_hints
 from tests.support.rows import MIXED, png

@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from stillhouse.models.embedding import pooled
 from stillhouse.models.model import Model
 from stillhouse.objectives.contrastive import loss as losses
-from stillhouse.recipe.schema import Contrastive
+from stillhouse.recipe.objectives import Contrastive
 from tests.support.rows import pair_rows
 from tests.support.training import assert_same_gradients, gradients_of, load, one_step, relative_error
 from tests.support.vectors import stock_sides

@@ -10,7 +10,7 @@ from stillhouse.data.media import Places
 from stillhouse.data.sample import Sample, Text, Turn
 from stillhouse.data.web import Web
 from stillhouse.errors import InputError, RowError, suggest
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import StorePath
 
 READERS: dict[str, Callable[[Cells, Source], list[Turn]]] = {

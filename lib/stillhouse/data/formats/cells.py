@@ -21,7 +21,7 @@ from stillhouse.data.media import (
 from stillhouse.data.sample import Audio, Image, Part, Text
 from stillhouse.data.video import Video, evenly_spaced
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source, Track
+from stillhouse.recipe.data import Source, Track
 
 MEDIA_FIELDS = (
     *("image", "images", "video", "videos", "teacher_image", "teacher_images"),

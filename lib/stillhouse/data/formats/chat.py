@@ -10,7 +10,7 @@ from stillhouse.data.formats.grounding import grounded
 from stillhouse.data.media import AUDIO_NAME, PICTURE_NAME
 from stillhouse.data.sample import Audio, Image, Part, Role, Text, Turn
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 
 _ROLES: tuple[Role, ...] = ("system", "user", "assistant")
 _OTHER_NAMES = {"human": "user", "gpt": "assistant", "developer": "system"}

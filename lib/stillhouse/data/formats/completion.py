@@ -6,7 +6,7 @@ from stillhouse.data.formats.cells import Cells, as_list
 from stillhouse.data.formats.chat import listed_messages, turns_of, with_tagged_media
 from stillhouse.data.sample import Turn
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 
 PAIRS = (("prompt", "completion"), ("query", "response"), ("prompt", "response"), ("instruction", "output"))
 

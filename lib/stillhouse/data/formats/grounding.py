@@ -9,7 +9,7 @@ from stillhouse.data.formats.cells import Cells, as_list, as_text
 from stillhouse.data.images import Picture
 from stillhouse.data.sample import Sample, Text, Turn
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 
 _MARKER = re.compile("<ref-object>|<bbox>")
 

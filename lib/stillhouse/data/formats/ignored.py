@@ -6,7 +6,7 @@ from typing import Any
 from stillhouse.data.formats.cells import Cells, as_list
 from stillhouse.data.media import AUDIO_NAME, AUDIO_SIGNATURE, PICTURE_NAME, VIDEO_NAME, from_base64, is_bare_base64
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 
 _ANOTHER_PICTURE = re.compile(r"\d$|teacher")
 

@@ -3,7 +3,7 @@
 from stillhouse.data.formats.cells import Cells
 from stillhouse.data.formats.chat import listed_messages, turns_of
 from stillhouse.data.sample import Turn
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 
 
 def read(cells: Cells, source: Source) -> list[Turn]:

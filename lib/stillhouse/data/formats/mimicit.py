@@ -4,7 +4,7 @@ from stillhouse.data.formats.cells import Cells
 from stillhouse.data.sample import Text, Turn
 from stillhouse.digests import digest
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import MimicIt, Source
+from stillhouse.recipe.data import MimicIt, Source
 
 
 def read(cells: Cells, source: Source) -> list[Turn]:

@@ -8,7 +8,7 @@ from stillhouse.data.formats.cells import Cells, as_list, as_text, is_empty
 from stillhouse.data.images import Picture
 from stillhouse.data.sample import Image, Part, Role, Text, Turn
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 
 QUERY = ("qry", "qry_image_path", "qry_text", "qry_img_path")
 TARGET = ("pos_text", "pos_image_path", "tgt_text", "tgt_img_path")

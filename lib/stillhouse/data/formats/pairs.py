@@ -10,7 +10,7 @@ from stillhouse.data.formats.ignored import looks_like_audio, looks_like_picture
 from stillhouse.data.media import VIDEO_NAME
 from stillhouse.data.sample import Image, Part, Role, Text, Turn
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 
 SIDES: dict[Role, tuple[str, ...]] = {
     "query": ("query", "query_text", "query_image", "query_audio", "anchor", *mmeb.QUERY),

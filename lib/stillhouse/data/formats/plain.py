@@ -3,7 +3,7 @@
 from stillhouse.data.formats.cells import Cells
 from stillhouse.data.sample import Text, Turn
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 
 
 def read(cells: Cells, source: Source) -> list[Turn]:

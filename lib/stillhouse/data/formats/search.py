@@ -9,7 +9,7 @@ from stillhouse.data.formats.cells import Cells, as_list, as_text
 from stillhouse.data.sample import Image, Part, Text, Turn
 from stillhouse.data.search import GRAMMAR, Decision, Move, parse_move
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 
 NEEDS = ("instruction", "pose", "observations", "answers")
 FIELDS = (*NEEDS, "history_actions", "recovery_prefix_steps", "audio_path", "task", "yaw", "pitch")

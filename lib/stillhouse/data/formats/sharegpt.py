@@ -5,7 +5,7 @@ import re
 from stillhouse.data.formats.cells import Cells
 from stillhouse.data.formats.chat import listed_messages, turns_of, with_tagged_media
 from stillhouse.data.sample import Turn
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 
 _MARKER_ON_ITS_LINE = re.compile(r"\n?(<image>|<video>|<audio>)\n?")
 

@@ -3,7 +3,7 @@
 from stillhouse.data.formats.cells import Cells
 from stillhouse.data.sample import Part, Text, Turn
 from stillhouse.errors import RowError
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 
 SIGNS = ("problem_image_0", "resoning_thought_0", "reasoning_thought_0", "full_text_only_thought")
 FIELDS = r"pid|full_text_only_thought|(problem_image|reasoning_image|rea?soning_thought)_[0-7]"

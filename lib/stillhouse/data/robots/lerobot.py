@@ -19,7 +19,7 @@ from stillhouse.data.tables.parquet import Parquet
 from stillhouse.digests import bytes_digest
 from stillhouse.errors import InputError, RowError, suggest
 from stillhouse.recipe.action import Robot
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import Entry, StorePath
 
 _Columns = dict[str, tuple[str, ...]]

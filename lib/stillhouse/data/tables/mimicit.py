@@ -13,7 +13,7 @@ from stillhouse.data.tables.lookup import Lookup
 from stillhouse.data.tables.parquet import Parquet
 from stillhouse.data.video import evenly_spaced
 from stillhouse.errors import InputError, RowError
-from stillhouse.recipe.schema import MimicIt
+from stillhouse.recipe.data import MimicIt
 from stillhouse.store import Entry, StorePath, locate
 
 _VIDEO_FRAMES = 32

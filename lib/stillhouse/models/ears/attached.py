@@ -18,7 +18,7 @@ from stillhouse.models.ears import Ears, in_tiles, interaural
 from stillhouse.models.family import Grid, Network, Stage, load_strictly
 from stillhouse.models.files import ModelFiles, find_model
 from stillhouse.models.tokens import SLOT, SLOT_ID
-from stillhouse.recipe.schema import Group, NewEars
+from stillhouse.recipe.model import Group, NewEars
 
 _OF_THE_ENCODER = (
     *("num_mel_bins", "max_source_positions", "d_model", "activation_function"),

@@ -27,7 +27,7 @@ from stillhouse.models.attention import IMPLEMENTATION
 from stillhouse.models.family import Family, Grid, Network, Stage
 from stillhouse.models.sequence import Indices, Sequence
 from stillhouse.models.weights import Shapes, WeightsError
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 
 _DELIMITERS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 _SLOT = "<|image_pad|>"

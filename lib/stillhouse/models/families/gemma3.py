@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from stillhouse.data.images import Picture
 from stillhouse.models.family import Family, Network, Stage
 from stillhouse.models.sequence import Sequence
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 
 
 class Gemma3(Family):

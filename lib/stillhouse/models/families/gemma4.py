@@ -15,7 +15,7 @@ from stillhouse.models.attention import IMPLEMENTATION
 from stillhouse.models.ears import Ears, in_tiles
 from stillhouse.models.family import Family, Grid, Network, Put, Stage, settings_of
 from stillhouse.models.sequence import Sequence
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 
 if TYPE_CHECKING:
     from stillhouse.models.pack import Pack

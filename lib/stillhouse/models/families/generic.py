@@ -18,7 +18,7 @@ from transformers.models.auto import modeling_auto
 
 from stillhouse.data.images import Picture
 from stillhouse.models.family import Family
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 
 _PACKING = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "phi3", "gemma3_text")
 _GROUPS: dict[Group, str] = {

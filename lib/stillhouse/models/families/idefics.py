@@ -14,7 +14,7 @@ from stillhouse.data.images import Picture
 from stillhouse.models.attention import unmasked_attention
 from stillhouse.models.family import Family, Grid, Network, Put, Stage
 from stillhouse.models.sequence import Indices
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 
 if TYPE_CHECKING:
     from stillhouse.models.pack import Pack

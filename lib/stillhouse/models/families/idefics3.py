@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stillhouse.data.images import Picture
 from stillhouse.models.family import Family, Grid, Network, Stage
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 
 
 class Idefics3(Family):

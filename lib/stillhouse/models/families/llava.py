@@ -10,7 +10,7 @@ from transformers.models.llava_next.modeling_llava_next import get_anyres_image_
 from stillhouse.data.images import Picture
 from stillhouse.models.families.generic import can_pack
 from stillhouse.models.family import Family, Grid, Network, Stage
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 
 
 class Llava(Family):

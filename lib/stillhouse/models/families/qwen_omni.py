@@ -11,7 +11,7 @@ from stillhouse.models.attention import WITH_BOUNDS
 from stillhouse.models.ears import Ears, in_tiles
 from stillhouse.models.families.qwen_vl import QwenVL
 from stillhouse.models.family import Grid, Network, Stage, settings_of
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 
 
 class QwenOmni(QwenVL):

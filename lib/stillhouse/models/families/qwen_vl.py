@@ -16,7 +16,7 @@ from stillhouse.errors import RowError
 from stillhouse.models.attention import WITH_BOUNDS
 from stillhouse.models.family import Family, Grid, Network, Put, Stage
 from stillhouse.models.sequence import Indices, Sequence
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 
 if TYPE_CHECKING:
     from stillhouse.models.pack import Pack

@@ -13,7 +13,7 @@ from stillhouse.errors import InputError
 from stillhouse.models.addition import Addition
 from stillhouse.models.family import Family, Network
 from stillhouse.recipe.action import Action
-from stillhouse.recipe.schema import Group
+from stillhouse.recipe.model import Group
 
 _LEAST_TIME_LEFT = 0.1
 _WIDTH_AT_FULL_GAIN = 16

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from stillhouse.recipe.schema import Contrastive
+from stillhouse.recipe.objectives import Contrastive
 
 Pair = tuple[int, int]
 """The numbers of a row's query and target among the step's vectors."""

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stillhouse.data.pool import Pool, VectorsByKey
 from stillhouse.data.sample import Sample, Turn
-from stillhouse.recipe.schema import Mining
+from stillhouse.recipe.objectives import Mining
 
 
 def mine(

@@ -13,7 +13,7 @@ from stillhouse.models.model import Model
 from stillhouse.models.sequence import Sequence
 from stillhouse.objectives.contrastive.grad_cache import cached_vectors
 from stillhouse.objectives.contrastive.loss import info_nce
-from stillhouse.recipe.schema import Contrastive
+from stillhouse.recipe.objectives import Contrastive
 from stillhouse.traces.negatives import Negatives
 
 Keys = list[str]

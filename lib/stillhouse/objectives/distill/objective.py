@@ -14,7 +14,7 @@ from stillhouse.engine.objective import BySample, Losses, Objective, Packs, Step
 from stillhouse.models.model import Model
 from stillhouse.objectives.distill.loss import divergence
 from stillhouse.objectives.distill.teacher import temperatures
-from stillhouse.recipe.schema import Distill
+from stillhouse.recipe.objectives import Distill
 from stillhouse.traces.archive import Archive
 from stillhouse.traces.shard import Trace
 

@@ -15,7 +15,7 @@ from stillhouse.errors import InputError, RowError
 from stillhouse.models.model import Model
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
-from stillhouse.recipe.schema import Distill, Taught
+from stillhouse.recipe.objectives import Distill, Taught
 from stillhouse.traces.shard import Trace
 
 

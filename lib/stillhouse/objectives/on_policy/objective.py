@@ -17,7 +17,7 @@ from stillhouse.models.writing import Completion, Sampling
 from stillhouse.objectives.on_policy.teacher import Divergence, Teacher
 from stillhouse.objectives.sft import cross_entropies
 from stillhouse.recipe import Recipe
-from stillhouse.recipe.schema import OnPolicy
+from stillhouse.recipe.objectives import OnPolicy
 
 _ATTEMPTS = 3
 _CHARACTERS_SHOWN = 600

@@ -11,7 +11,7 @@ from stillhouse.models.model import Model
 from stillhouse.models.placement import local
 from stillhouse.models.sequence import Sequence
 from stillhouse.objectives.on_policy.loss import jensen_shannon, log_prob, sampled_reverse_kl
-from stillhouse.recipe.schema import OnPolicy
+from stillhouse.recipe.objectives import OnPolicy
 
 Divergence = Callable[[Tensor, Tensor, slice], Tensor]
 """Takes the student's logits and the drawn tokens at a run of the step's scored positions."""
