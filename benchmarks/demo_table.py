@@ -9,6 +9,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.measure import measure
+from benchmarks.workloads import one_tile
 from stillhouse_jobs.demo import prepare_demo
 
 _ON_POLICY = ["objective.kind=on_policy", "objective.max_new_tokens=16"]
@@ -25,6 +26,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--side", type=int, help="Of a picture as SmolVLM sees it, in place of 512 pixels.")
     options = parser.parse_args()
     recipe = prepare_demo(options.folder)
     print("| Method | Base | Accuracy for each seed | Mean |\n|---|---|---|---|", flush=True)
@@ -32,6 +34,7 @@ def main() -> None:
         scores = []
         for seed in range(options.seeds):
             settings = [*METHODS[method], f"name={method}-{seed}", f"train.seed={seed}"]
+            settings += [f"model.processor={json.dumps(one_tile(options.side))}"] if options.side else []
             measure("stillhouse_jobs", "run", recipe, *(part for each in settings for part in ("--set", each)))
             metrics = json.loads((options.folder / f"store/runs/{method}-{seed}/report.json").read_text())["metrics"]
             scores.append(metrics["trained"]["accuracy"])

@@ -1,4 +1,4 @@
-"""Idefics3 models with random weights and a tokenizer made on the spot. They need no network."""
+"""Idefics3 and Whisper models with random weights and a tokenizer made on the spot. They need no network."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,9 @@ from transformers import (
     Idefics3ImageProcessor,
     Idefics3Processor,
     TokenizersBackend,
+    WhisperConfig,
+    WhisperFeatureExtractor,
+    WhisperForConditionalGeneration,
 )
 
 _TEMPLATE = (
@@ -78,6 +81,18 @@ def save_random_model(folder: Path, shape: Shape = TINY, seed: int = 0, corpus: 
     )
     torch.manual_seed(seed)
     Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    return folder
+
+
+def save_whisper(folder: Path) -> Path:
+    """With windows of one second."""
+    sizes = {"num_mel_bins": 8, "d_model": 16, "max_source_positions": 50, "vocab_size": 4, "init_std": 0.2}
+    sizes |= {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = WhisperConfig(**sizes, **tokens, encoder_ffn_dim=24, decoder_ffn_dim=8, begin_suppress_tokens=None)
+    torch.manual_seed(0)
+    WhisperForConditionalGeneration(config).save_pretrained(folder)
+    WhisperFeatureExtractor(feature_size=8, chunk_length=1).save_pretrained(folder)
     return folder
 
 

@@ -8,11 +8,10 @@ import boto3
 import pytest
 from hypothesis import settings
 
-from benchmarks.random_model import TINY, save_random_model
+from benchmarks.random_model import TINY, save_random_model, save_whisper
 from benchmarks.servers import CLIENT_ENVIRONMENT, Minio, Proxy
 from stillhouse.models.loading import quieten_libraries
 from stillhouse.store import locate, s3_client
-from tests.support.families import save_whisper
 from tests.support.needs import program, unavailable
 from tests.support.project import Project
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.peers.common import DEVICE, answer, load, picture, question, text
-from stillhouse.recipe.schema import Distill
+from stillhouse.recipe.objectives import Distill
 
 
 @torch.inference_mode()

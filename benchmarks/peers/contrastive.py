@@ -1,6 +1,7 @@
 """Captions to pictures with sentence-transformers' cached loss and LoRA. It saves the adapter."""
 
 import argparse
+import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from sentence_transformers import SentenceTransformer, SentenceTransformerTraine
 from sentence_transformers.base.sampler import DefaultBatchSampler
 from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from benchmarks.peers.common import DEVICE, DTYPE, picture
 
@@ -31,13 +33,28 @@ class FirstInOrder(DefaultBatchSampler):
         return (batch.tolist() for batch in order.split(self.batch_size))
 
 
+def remember_pictures(model: Any) -> None:
+    """Where only the result counts, the frozen encoder sees each picture once. Every item has one tile."""
+    encode, known = model.get_image_features, {}
+
+    def features(pixels: torch.Tensor, *_: Any, **__: Any) -> BaseModelOutputWithPooling:
+        keys = [hashlib.sha256(each.float().cpu().numpy().tobytes()).digest() for each in pixels]
+        for key, each in zip(keys, pixels, strict=True):
+            if key not in known:
+                with torch.inference_mode(False), torch.no_grad():
+                    known[key] = encode(each[None]).pooler_output[0]
+        return BaseModelOutputWithPooling(pooler_output=[known[key] for key in keys])  # type: ignore[arg-type]
+
+    model.get_image_features = features
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     for name in ("model", "rows", "output"):
         parser.add_argument(name)
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--test", help="Also give Precision@1 on these rows.")
+    parser.add_argument("--test", help="Give Precision@1 on these rows. Such a run is not for timing.")
     parser.add_argument("--processor", type=json.loads, default={"do_image_splitting": False})
     options = parser.parse_args()
 
@@ -47,6 +64,8 @@ def main() -> None:
         processor_kwargs=options.processor,
         processing_kwargs={"chat_template": {"add_generation_prompt": True}},
     )
+    if options.test:
+        remember_pictures(encoder.model)
     pooling = Pooling(encoder.get_embedding_dimension(), "lasttoken")
     model = SentenceTransformer(modules=[encoder, pooling, Normalize()], device=DEVICE)
     model.add_adapter(LoraConfig(r=16, lora_alpha=32, target_modules=r"text_model\..*_proj"))

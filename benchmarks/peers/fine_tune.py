@@ -20,6 +20,7 @@ def main() -> None:
         parser.add_argument(name)
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--steps", type=int, default=-1)
+    parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--encoder", action="store_true")
     options = parser.parse_args()
 
@@ -41,7 +42,7 @@ def main() -> None:
             bf16=torch.bfloat16 == DTYPE,
             activation_checkpointing=False,
             max_length=None,
-            per_device_train_batch_size=8,
+            per_device_train_batch_size=options.batch,
             num_train_epochs=options.epochs,
             max_steps=options.steps,
             learning_rate=2e-4,

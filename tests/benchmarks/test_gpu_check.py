@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import gpu_check
+from benchmarks.gpu_check.__main__ import main
+from benchmarks.gpu_check.parity import PARITY_SHAPE, check_parity
 from benchmarks.random_model import save_random_model
 from stillhouse.models import attention
 from stillhouse.models.flops import TextFlops
@@ -17,7 +18,7 @@ from tests.support.training import load, one_step, samples_of
 @pytest.mark.release
 def test_it_passes_on_a_cpu_and_prints_its_figures(capsys):
     arguments = ["--allow-cpu", "--shape", "tiny", "--batch", "2", "--steps", "1", "--peak-tflops", "1"]
-    assert gpu_check.main(arguments) == 0
+    assert main([*arguments, "--rows", "0"]) == 0
     assert re.search(r"warm cache: [\d,]+ tokens.*MFU [\d.]+%, peak memory", capsys.readouterr().out)
 
 
@@ -26,7 +27,7 @@ def test_it_fails_when_samples_attend_to_each_other(tmp_path, monkeypatch):
         return attention.grouped_attention(query, key, value, scale, is_causal=True)
 
     monkeypatch.setattr(attention.PackedAttention, "__call__", leaky)
-    assert not gpu_check.check_parity(tmp_path, save_random_model(tmp_path / "m", gpu_check.PARITY_SHAPE), "bfloat16")
+    assert not check_parity(tmp_path, save_random_model(tmp_path / "m", PARITY_SHAPE), "bfloat16")
 
 
 def test_counted_matrix_products_equal_torchs_counter(project):

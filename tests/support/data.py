@@ -16,7 +16,7 @@ from stillhouse.data.facts import Size
 from stillhouse.data.index import Inspector, Shelf
 from stillhouse.data.sample import Audio, Text
 from stillhouse.data.web import Web
-from stillhouse.recipe.schema import Source
+from stillhouse.recipe.data import Source
 from stillhouse.store import locate
 
 

@@ -143,15 +143,6 @@ def _gemma4(folder):
     _save(folder, config, hf.Gemma4Processor(sounds, images, tokenizer, hf.Gemma4VideoProcessor(), template))
 
 
-def save_whisper(folder):
-    """With windows of one second."""
-    decoder = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "vocab_size": 4}
-    tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
-    config = hf.WhisperConfig(**_WHISPER, **decoder, **tokens, begin_suppress_tokens=None)
-    _save(folder, config, hf.WhisperFeatureExtractor(feature_size=8, chunk_length=1), hf.AutoModelForSpeechSeq2Seq)
-    return folder
-
-
 def _llava(is_next):
     def save(folder):
         tokenizer = _tokenizer(["<pad>", "<s>", "</s>", "<image>"], True, bos_token="<s>", eos_token="</s>")
