@@ -30,7 +30,7 @@ def check(run: Run) -> None:
         say(f"  Its {model.require_matching_weights():,} tensors match the model. {model}.")
 
     statistics = report_data(run)
-    run.require_unchanged()
+    run.history.require_unchanged()
     run.require_something_to_learn()
     design = Design(settings=run.action, fleet=run.robots.fit()) if run.action else None
     report_estimates(run, run.as_policy(design) if design else run.origin, statistics)

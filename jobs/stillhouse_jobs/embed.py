@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from stillhouse.background import prefetch
 from stillhouse.data.dataset import Dataset
+from stillhouse.data.files import Reading
 from stillhouse.data.index import Shelf
 from stillhouse.data.pool import VectorsByKey
 from stillhouse.data.sample import Sample
@@ -47,7 +48,8 @@ def embed(named: Recipe | str, data: str, output: str, columns: dict[str, Any], 
     shelf = LocalPath(cache_folder() / "index")
     web = Web(named.data.web_hosts, locate(named.store) / "web") if isinstance(named, Recipe) else None
     inspector = pair_inspector(pretrained.renderer, settings, None)
-    rows = Dataset.scan("DATA", [source], False, inspector, Shelf(shelf), web, False, pretrained.channels)
+    reading = Reading(web=web, answers=False, channels=pretrained.channels)
+    rows = Dataset.scan("DATA", [source], reading, inspector, Shelf(shelf))
     for file, failure in rows.failures[:1]:
         raise InputError(f"{len(rows.failures):,} rows cannot be used. {file}, row {failure.row}: {failure.reason}")
     if exported.instructions and prompt is None and next(rows.samples()).turns[0].role == "query":

@@ -9,7 +9,7 @@ from stillhouse_jobs.train import train
 def run_all(run: Run) -> None:
     # Whatever would stop a later job is found before the first one spends anything.
     run.usable(run.train_data)
-    run.require_unchanged()
+    run.history.require_unchanged()
     if run.recipe.data.eval:
         run.usable(run.eval_data)
 

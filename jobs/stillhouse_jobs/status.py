@@ -61,7 +61,7 @@ def status(recipe: Recipe, folder: RunFolder) -> None:
 
 def _training_files_differ(recipe: Recipe, record: Record) -> bool:
     try:
-        found = [(s.limit, file.entry) for s in recipe.data.train for file in find_files(s, "data.train", False)]
+        found = [(s.limit, file.entry) for s in recipe.data.train for file in find_files(s, "data.train")]
     except InputError:
         return True
     read = {(file["path"], file["version"]) for file in record.files}

@@ -76,7 +76,7 @@ def _can_read_store(recipe: Recipe) -> bool:
 
 def _with_resolved_name(recipe: Recipe) -> Recipe:
     """Once, with the hub's revisions, so that every pod works on the same run."""
-    return open_run(recipe).pinned() if "{inputs}" in recipe.name else recipe
+    return open_run(recipe).history.pinned() if "{inputs}" in recipe.name else recipe
 
 
 def _finished(recipe: Recipe, folder: RunFolder) -> set[str]:
@@ -86,7 +86,7 @@ def _finished(recipe: Recipe, folder: RunFolder) -> set[str]:
     run = open_run(recipe)
     from stillhouse.runs.examination import Examination
 
-    run.require_unchanged()
+    run.history.require_unchanged()
     if not folder.is_trained:
         return {"collect"}
     has_report = recipe.data.eval and (folder.place / "report.json").exists() and Examination(run).standing_report()

@@ -28,7 +28,7 @@ _LESS_MEMORY = (
 def train(run: Run) -> None:
     recipe, folder, team = run.recipe, run.folder, run.team
     data = run.usable(run.train_data)
-    run.require_unchanged()
+    run.history.require_unchanged()
     if run.is_trained:
         log(f"Nothing to train: the model is in {folder.model}.")
         return
@@ -38,7 +38,7 @@ def train(run: Run) -> None:
     elif run.contrastive and recipe.collects:
         run.negatives.require_all(data)
     held_out = run.usable(run.eval_data) if recipe.train.validation_steps else None
-    student, record = run.student, run.write_record()
+    student, record = run.student, run.history.write_record()
 
     with out_of_memory_advice(_LESS_MEMORY):
         choose = partial(choose_spread, team, recipe.train)
@@ -52,7 +52,7 @@ def train(run: Run) -> None:
 
         training = Training(recipe, team, model, objective, data)
         training.run(
-            Checkpoints(folder.checkpoints, recipe.train.keep_checkpoints, team, partial(run.bind, record)),
+            Checkpoints(folder.checkpoints, recipe.train.keep_checkpoints, team, partial(run.history.bind, record)),
             partial(folder.note_training, training.steps),
             Validation(model, held_out, recipe, team, folder.validation, run.embedding if run.contrastive else None)
             if held_out

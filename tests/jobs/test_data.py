@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from stillhouse.data.files import find_files
+from stillhouse.data.files import Reading, find_files
 from stillhouse.data.formats.cells import as_list
 from stillhouse.data.statistics import Statistics
 from stillhouse.data.tables.base import every_row
@@ -25,7 +25,7 @@ def test_every_row_of_ms_swifts_samples_parses_or_is_one_that_cannot_be_trained_
     web = Web(("qianwen-res.oss-cn-beijing.aliyuncs.com",), locate(str(tmp_path)))  # Parsing fetches nothing.
     source = Source(path=str(shared / "format_ms_swift"), boxes="pixels", frames=1)
     parsed, refused = {}, {}
-    for file in find_files(source, "data.train.0", False, web):
+    for file in find_files(source, "data.train.0", Reading(web=web)):
         for row in every_row(file.table):
             try:
                 parsed[file.entry.path.name, row[0]] = spelt(file.sample(row))

@@ -97,7 +97,7 @@ def stop_and_blame_the_import(*_):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_signal_that_a_library_turns_into_another_error_is_still_an_interruption(project, count):
-    hook = Hook("stillhouse.runs.run.Run.require_unchanged", stop_and_blame_the_import, rank=0)
+    hook = Hook("stillhouse.runs.history.History.require_unchanged", stop_and_blame_the_import, rank=0)
     assert "Stopped by SIGTERM" in project.ranks(count, "train", SFT, hooks=[hook], expect=143)
 
 

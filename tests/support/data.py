@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.facts import Size
+from stillhouse.data.files import Reading
 from stillhouse.data.index import Inspector, Shelf
 from stillhouse.data.sample import Audio, Text
 from stillhouse.data.web import Web
@@ -52,7 +53,9 @@ def scan_sources(sources, inspected=None, hosts=(), key="data.train"):
         return Size(tokens, len(sample.turns[-1].text), {picture.digest: 10 for picture in sample.pictures})
 
     shelf = locate(os.environ["STILLHOUSE_CACHE"])
-    return Dataset.scan(key, sources, True, Inspector("any", inspect), Shelf(shelf), Web(tuple(hosts), shelf / "web"))
+    return Dataset.scan(
+        key, sources, Reading(True, Web(tuple(hosts), shelf / "web")), Inspector("any", inspect), Shelf(shelf)
+    )
 
 
 def samples(data):

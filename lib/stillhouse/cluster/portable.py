@@ -44,7 +44,7 @@ def with_todays_files(recipe: Recipe) -> tuple[Recipe, str]:
             pinned["revision"] = pinned_revision(source)
             stamps.append([(source.path, pinned["revision"])])
         elif source.path.startswith("s3://"):
-            files = find_files(source, f"data.{key}.{number}", hints=False)
+            files = find_files(source, f"data.{key}.{number}")
             stamps.append([(str(entry.path), entry.version) for file in files for entry in file.entries])
             is_few = len(files) * len(settings["data"][key]) <= _FILES_TO_PIN
             if is_few and not isinstance(files[0].table, LeRobot) and str(files[0].entry.path) != source.path:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from stillhouse.data.facts import read_facts
-from stillhouse.data.files import DataFile, find_files
+from stillhouse.data.files import DataFile, Reading, find_files
 from stillhouse.data.formats import check_fields
 from stillhouse.data.index import Block, Failure, Inspector, Shelf, index_file
 from stillhouse.data.mixing import Ingredient, Mixture
@@ -20,7 +20,6 @@ from stillhouse.data.plan import WINDOW_SEGMENTS, Plan
 from stillhouse.data.sample import Origin, Sample
 from stillhouse.data.spool import Spool
 from stillhouse.data.tables import Extent
-from stillhouse.data.web import Web
 from stillhouse.digests import digest
 from stillhouse.errors import InputError
 from stillhouse.recipe.data import Source
@@ -70,23 +69,13 @@ class Dataset:
 
     @classmethod
     def scan(
-        cls,
-        key: str,
-        sources: Sequence[Source],
-        hints: bool,
-        inspector: Inspector,
-        shelf: Shelf,
-        web: Web | None = None,
-        answers: bool = True,
-        channels: int = 2,
-        horizon: int = 0,
+        cls, key: str, sources: Sequence[Source], reading: Reading, inspector: Inspector, shelf: Shelf
     ) -> "Dataset":
         """Index every file, keeping the indexes on the `shelf` for later jobs."""
         files = []
         for number, source in enumerate(sources):
             check_fields(source, f"{key}.{number}")
-            found = find_files(source, f"{key}.{number}", hints, web)
-            files.append([replace(file, answers=answers, channels=channels, horizon=horizon) for file in found])
+            files.append(find_files(source, f"{key}.{number}", reading))
         segments = []
         with progress(f"Reading {key}", None) as advance:
             for name, source, its_files in zip(_names(sources), sources, files, strict=True):

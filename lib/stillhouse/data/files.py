@@ -25,15 +25,12 @@ _METADATA = ("dataset_info.json", "dataset_infos.json")
 
 
 @dataclass(frozen=True)
-class DataFile:
-    entry: Entry
-    table: Table
-    source: Source
-    key: str
-    """The source's place in the recipe, such as `data.train.0`."""
-    hints: bool
+class Reading:
+    """What a job wants of its rows."""
+
+    hints: bool = False
     """Whether samples keep what the teacher alone sees."""
-    web: Web | None
+    web: Web | None = None
     answers: bool = True
     """Whether a row needs one."""
     channels: int = 2
@@ -41,21 +38,36 @@ class DataFile:
     horizon: int = 0
     """The actions in a robot's row."""
 
+
+_PLAINLY = Reading()
+
+
+@dataclass(frozen=True)
+class DataFile:
+    entry: Entry
+    table: Table
+    source: Source
+    key: str
+    """The source's place in the recipe, such as `data.train.0`."""
+    reading: Reading
+
     @property
     def entries(self) -> tuple[Entry, ...]:
         """This file, and those that it is joined with."""
         return (self.entry, *(self.table.companions if isinstance(self.table, Joined | LeRobot) else ()))
 
     def sample(self, row: Row, unread: set[str] | None = None) -> Sample:
-        cells = row[1]
+        cells, reading = row[1], self.reading
         if isinstance(cells, RowError):
             raise cells
         if isinstance(self.table, LeRobot):
-            if not self.horizon:
+            if not reading.horizon:
                 raise InputError(f"{self.key}: {self.source.path} is robot data, which needs objective.kind action.")
-            return self.table.sample(cells, self.horizon)
+            return self.table.sample(cells, reading.horizon)
         folder = locate(self.source.media_root) if self.source.media_root else self.entry.path.parent
-        return parse_row(cells, self.source, folder, self.hints, unread, self.web, self.answers, self.channels)
+        return parse_row(
+            cells, self.source, folder, reading.hints, unread, reading.web, reading.answers, reading.channels
+        )
 
     def require_unchanged(self, when: str) -> None:
         for entry in self.entries:
@@ -63,9 +75,9 @@ class DataFile:
                 raise InputError(f"{entry.path} changed while {when}. Run again once it is complete.")
 
 
-def find_files(source: Source, key: str, hints: bool, web: Web | None = None) -> list[DataFile]:
+def find_files(source: Source, key: str, reading: Reading = _PLAINLY) -> list[DataFile]:
     if root := _robot_root(source):
-        return [DataFile(table.entry, table, source, key, hints, web) for table in robot_tables(root, source, key)]
+        return [DataFile(table.entry, table, source, key, reading) for table in robot_tables(root, source, key)]
     if source.robot:
         raise InputError(f"{key}.robot is for a LeRobot data set, and {source.path} has no {INFO}.")
     entries = sorted(_matches(source, key), key=lambda entry: str(entry.path))
@@ -79,7 +91,7 @@ def find_files(source: Source, key: str, hints: bool, web: Web | None = None) ->
             f"{key}.path: found no data file ({', '.join(TABLES)}) at {source.path}. "
             "Fix the path; a relative one starts at the recipe's folder."
         )
-    return [DataFile(entry, _table(entry, source, key), source, key, hints, web) for entry in entries]
+    return [DataFile(entry, _table(entry, source, key), source, key, reading) for entry in entries]
 
 
 def _robot_root(source: Source) -> StorePath | None:

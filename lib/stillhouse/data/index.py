@@ -100,8 +100,9 @@ def index_file(
     """The index and the place of its facts. They are made anew if the file or one that it names has changed."""
     settings = file.source.model_dump(exclude={"path", "files", "name", "limit", "weight", "samples", "revision"})
     identity = [(str(entry.path), entry.size, entry.version) for entry in file.entries]
-    wanted = file.hints, file.answers, file.channels, file.horizon, repr(file.source.robot)
-    name = digest(_VERSIONS, identity, settings, limit, wanted, file.web and file.web.hosts, inspector.key)
+    reading = file.reading
+    wanted = reading.hints, reading.answers, reading.channels, reading.horizon, repr(file.source.robot)
+    name = digest(_VERSIONS, identity, settings, limit, wanted, reading.web and reading.web.hosts, inspector.key)
     place, facts = shelf.place / f"{name}.json", shelf.place / f"{name}.facts"
     if (stored := read_document(place)) and facts.exists():
         index = _CODEC.validate_python(stored)
@@ -175,7 +176,7 @@ def _scan(
                 f"{what}s. Add the {what}, or move the row to a file of text alone."
             )
     if columns:
-        check_columns(file.source, file.key, file.entry.path, columns, file.answers)
+        check_columns(file.source, file.key, file.entry.path, columns, file.reading.answers)
     file.require_unchanged("it was being read")
     index = FileIndex(list(extents.items()), None, sorted(unread))
     return replace(index, media_stamp=_media_stamp(file, index.rows)) if refers else index

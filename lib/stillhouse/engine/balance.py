@@ -25,5 +25,5 @@ def share_out(costs: NDArray[np.float64], ranks: int) -> list[int]:
         owners[own[row]] = owners[taken]
         if taken < count:
             owners[taken] = busiest
-        loads = np.bincount(owners, costs)
+        loads[:] = np.bincount(owners, costs)
     return owners[:count].tolist()

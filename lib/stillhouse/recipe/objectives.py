@@ -21,7 +21,7 @@ Pooling = Literal["last", "mean"]
 
 
 class Sft(Section):
-    """Cross-entropy on the assistant's turns. It has no further keys."""
+    """[Fine-tuning](fine-tuning.md): cross-entropy on the assistant's turns. It has no further keys."""
 
     kind: Literal["sft"]
 

@@ -75,7 +75,7 @@ def _models_of(run: Run) -> dict[str, Pretrained]:
             f"{run.folder.model} holds no trained model. Run `stillhouse train` first, "
             "or score another model with --model."
         )
-    run.require_unchanged(data=False)
+    run.history.require_unchanged(data=False)
     trained = Pretrained(find_model(str(run.folder.model), None, "The trained model"), {})
     base = run.as_policy(trained.design) if run.action and trained.design else run.student
     return {"base": base, "trained": trained} | ({"teacher": run.teacher} if run.taught else {})

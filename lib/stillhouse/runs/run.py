@@ -6,12 +6,10 @@ from functools import cached_property
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.files import refuse_swept_in
-from stillhouse.data.hub import pinned_revision
 from stillhouse.data.sample import Sample
 from stillhouse.data.split import split_off
 from stillhouse.digests import digest
-from stillhouse.errors import InputError, InterruptionError
-from stillhouse.evaluation.promotion import Promotions, require_not_promoted
+from stillhouse.errors import InputError
 from stillhouse.models.cache import FeatureCache
 from stillhouse.models.embedding import Embedding, own_embedding
 from stillhouse.models.files import cache_folder, find_model
@@ -29,13 +27,14 @@ from stillhouse.recipe.data import Source
 from stillhouse.recipe.model import Precision
 from stillhouse.recipe.objectives import Contrastive, Distill, Taught
 from stillhouse.runs.folder import RunFolder
+from stillhouse.runs.history import History
 from stillhouse.runs.pairs import require_wrong_targets
-from stillhouse.runs.record import Record, inputs_digest, portable_settings
+from stillhouse.runs.record import inputs_digest, portable_settings
 from stillhouse.runs.robots import Robots
 from stillhouse.runs.scanning import scan
 from stillhouse.runs.skipped import account_for_skipped
 from stillhouse.store import StorePath, locate
-from stillhouse.telemetry import log, warn
+from stillhouse.telemetry import warn
 from stillhouse.traces.archive import Archive
 from stillhouse.traces.negatives import Negatives
 from stillhouse.traces.vectors import Vectors
@@ -53,7 +52,7 @@ class Run:
         self.taught = recipe.objective if isinstance(recipe.objective, Taught) else None
         self._accounted: set[tuple[str, int]] = set()
         self._weights: dict[Pretrained, str] = {}
-        self._is_bound = False
+        self.history = History(self)
         if self.team.size > self.team.local_size:
             self._require_one_store()
 
@@ -61,7 +60,7 @@ class Run:
     def folder(self) -> RunFolder:
         name = self.recipe.name
         if "{inputs}" in name:
-            name = name.replace("{inputs}", inputs_digest(self.recipe, self._digests()))
+            name = name.replace("{inputs}", inputs_digest(self.recipe, self.history.digests()))
         return RunFolder(self.store, name)
 
     @cached_property
@@ -86,15 +85,15 @@ class Run:
 
     def as_policy(self, design: Design) -> Pretrained:
         settings = self.recipe.model
-        if self._start:
+        if self.history.start:
             return Pretrained(self._starting.files, {}, design=design)
         return Pretrained(self.origin.files, settings.processor, settings.audio, design=design)
 
     @cached_property
     def _starting(self) -> Pretrained:
-        if not self._start:
+        if not self.history.start:
             return self.origin
-        return Pretrained(find_model(str(self.store / self._start), None, "model.start_from"), {})
+        return Pretrained(find_model(str(self.store / self.history.start), None, "model.start_from"), {})
 
     @cached_property
     def teacher(self) -> Pretrained:
@@ -110,7 +109,7 @@ class Run:
     @cached_property
     def precision(self) -> Precision:
         """`auto` keeps what the run has trained in, even on other hardware."""
-        for recipe in (self.recipe, self._record and self._record.recipe):
+        for recipe in (self.recipe, self.history.record and self.history.record.recipe):
             if recipe and recipe.model.dtype != "auto":
                 return recipe.model.dtype
         return self.team.decide(lambda: native_precision(pick_device()))
@@ -216,69 +215,10 @@ class Run:
             what = " or ".join(sorted("a picture" if medium == "pictures" else "audio" for medium in media))
             raise InputError(f"model.freeze holds language and no row has {what}, so nothing would be learnt.")
 
-    def require_unchanged(self, data: bool = True) -> None:
-        """Refuse to continue a run that trained with other settings, weights or rows, or to replace a promoted one."""
-        if self._record:
-            self._record.require_same_settings(self.recipe)
-            self._record.require_same_content(self.recipe, self._digests(data))
-        else:
-            name = self.folder.name
-            self.team.decide(lambda: require_not_promoted(self.store, name))
-
     @property
     def is_trained(self) -> bool:
         folder = self.folder
         return self.team.decide(lambda: folder.is_trained)
-
-    def pinned(self) -> Recipe:
-        """With the name and the hub's revisions that hold now."""
-        settings = self.recipe.model_dump()
-        settings["name"], settings["model"]["revision"] = self.folder.name, self.origin.files.revision
-        for encoder in self.origin.all_files[1:]:
-            settings["model"]["audio"]["revision"] = encoder.revision
-        if self.taught and self.taught.other_model:
-            settings["objective"]["teacher"]["revision"] = self.teacher.files.revision
-        for key, number, source in self.recipe.data.sources:
-            settings["data"][key][number]["revision"] = pinned_revision(source)
-        return Recipe.model_validate(settings)
-
-    def write_record(self) -> Record:
-        record = self._record or Record(self._resolved(), self._digests(), self.train_data.files, self._start)
-        if self.team.leads and not self.folder.has_started:
-            self.folder.record.write(record.encode())
-        return record
-
-    def bind(self, record: Record) -> None:
-        """Before the first commit. Of two launches with different settings, only one gets past this."""
-        if not self._is_bound:
-            if not self.folder.binding.create(record.encode()) and (bound := Record.read(self.folder.binding)):
-                bound.require_same_settings(record.recipe)
-                bound.require_same_content(record.recipe, record.digests)
-                if bound.start != record.start:
-                    raise InterruptionError("Another launch started this run from another promoted model. Run again.")
-                record = bound
-            self.folder.record.write(record.encode())
-            self._is_bound = True
-
-    @cached_property
-    def _record(self) -> Record | None:
-        folder = self.folder
-        return folder.read_record() if self.team.decide(lambda: folder.has_started) else None
-
-    @cached_property
-    def _start(self) -> str | None:
-        """Fixed by the first checkpoint. It is no part of `{inputs}`, or each promotion would start a new run."""
-        if self._record or not (name := self.recipe.model.start_from):
-            return self._record.start if self._record else None
-        if not (current := self.team.decide(lambda: Promotions(self.store, name).current)):
-            log(f"Nothing is promoted to {name} yet, so training starts from model.path.")
-            return None
-        theirs = RunFolder(self.store, current["run"]).read_record()
-        if not theirs or theirs.digests["model.path"] != self._digests(data=False)["model.path"]:
-            warn(f"The promoted {current['run']} comes from another model.path, so training starts from this one.")
-            return None
-        log(f"Starting from the promoted {current['run']}.")
-        return current["model"]
 
     def _require_agreement(self, what: str, value: str) -> None:
         values = self.team.gather(value)
@@ -293,13 +233,3 @@ class Run:
         self.team.decide(probe.delete)
         if not is_shared:
             raise InputError(f"The nodes do not all see {self.store}. Use an s3:// store, or a shared folder.")
-
-    def _resolved(self) -> Recipe:
-        settings = self.pinned().model_dump()
-        settings["model"]["dtype"], settings["train"]["lr"] = self.precision, self.recipe.lr
-        return Recipe.model_validate(settings)
-
-    def _digests(self, data: bool = True) -> dict[str, str]:
-        models = {model.files.key: model for model in (self.teacher, self.origin)}
-        digests = {key: digest(self.weights(model), model.renderer.fingerprint) for key, model in models.items()}
-        return digests | ({"data.train": self.train_data.digest} if data else {})

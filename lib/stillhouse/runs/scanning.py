@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.facts import Size
+from stillhouse.data.files import Reading
 from stillhouse.data.index import Inspector, Shelf
 from stillhouse.data.sample import Sample
 from stillhouse.data.web import Web
@@ -31,8 +32,9 @@ def scan(run: "Run", key: str, sources: tuple[Source, ...], model: Pretrained, t
     # On-policy training needs no answers, but held-out rows do.
     answers = key != "data.train" or bool(data.eval_share) or not isinstance(taught, OnPolicy)
     horizon = run.action.longest_horizon if run.action else 0
+    reading = Reading(taught is not None, web, answers, model.channels, horizon)
     with run.team.leader_first():
-        return Dataset.scan(key, sources, taught is not None, inspector, shelf, web, answers, model.channels, horizon)
+        return Dataset.scan(key, sources, reading, inspector, shelf)
 
 
 def _completed(run: "Run", source: Source, key: str, model: Pretrained) -> Source:

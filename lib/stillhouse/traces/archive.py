@@ -1,6 +1,5 @@
 """All traces of one teacher and its settings, shared by every run that uses them."""
 
-from array import array
 from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
@@ -11,14 +10,12 @@ from numpy.typing import NDArray
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.index import Block, Failure
 from stillhouse.data.sample import Sample
-from stillhouse.data.spool import Spool
-from stillhouse.data.tables import BLOCK_ROWS
 from stillhouse.digests import digest
 from stillhouse.errors import InputError, MissingError
 from stillhouse.store import StorePath, read_document, write_document
 from stillhouse.store.documents import DamagedError
 from stillhouse.traces.shard import Trace, decode, encode
-from stillhouse.traces.tables import SPOOLED_SHARDS, WAY_OUT, Shards
+from stillhouse.traces.tables import WAY_OUT, Shards, SpooledRows
 
 
 class Archive(Shards):
@@ -26,7 +23,7 @@ class Archive(Shards):
         """`settings` is everything that decides what a trace holds."""
         super().__init__(root / digest(settings))
         self.settings = settings
-        self._start_spool()
+        self._rows = SpooledRows[Trace](self)
 
     def describe(self) -> None:
         write_document(self.place / "teacher.json", self.settings)
@@ -72,29 +69,13 @@ class Archive(Shards):
 
     def trace(self, sample: Sample, targets: NDArray[np.int64]) -> Trace:
         """The sample's trace, which must be of exactly this content and these tokens."""
-        block = sample.origin.block
-        if block not in self._spooled:
-            self._spool_shard(block)
-        index = self._spooled[block][sample.origin.position]
-        trace = None if index < 0 else self._spool[index]
+        block, trace = sample.origin.block, self._rows.of(sample.origin)
         if trace is None or trace.sample != sample.digest() or not np.array_equal(trace.targets, targets):
             raise InputError(
                 f"{sample.origin} has no trace that matches its content and its tokens. "
                 f"Delete {self._shard(block)}. {WAY_OUT}"
             )
         return trace
-
-    def _start_spool(self) -> None:
-        self._spool = Spool[Trace]()
-        self._spooled: dict[str, array[int]] = {}
-
-    def _spool_shard(self, block: str) -> None:
-        """Training picks rows from many shards at a time, so those wait on disk and not in memory."""
-        if len(self._spooled) >= SPOOLED_SHARDS:
-            self._start_spool()
-        traces = self._read_for_training(block)
-        indices = (self._spool.append(traces[row]) if row in traces else -1 for row in range(BLOCK_ROWS))
-        self._spooled[block] = array("i", indices)
 
     def read(self, block: str) -> dict[int, Trace]:
         return decode(self._shard(block).read(), self._name(block))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -11,11 +10,9 @@ from stillhouse.data.audio import Clip
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.images import Picture
 from stillhouse.data.sample import Audio, Image, Part, Sample, Text, Turn
-from stillhouse.data.spool import Spool
-from stillhouse.data.tables import BLOCK_ROWS
 from stillhouse.errors import InputError
 from stillhouse.store import StorePath
-from stillhouse.traces.tables import SPOOLED_SHARDS, WAY_OUT, Shards, decoded_table, encode_table
+from stillhouse.traces.tables import WAY_OUT, Shards, SpooledRows, decoded_table, encode_table
 
 ByPosition = Mapping[int, list[Turn]]
 _AUDIO = pa.struct({"content": pa.binary(), "window": pa.float64(), "is_mono": pa.bool_()})
@@ -25,7 +22,7 @@ _PARTS = pa.list_(pa.struct({"text": pa.string(), "image": pa.binary(), "audio":
 class Negatives(Shards):
     def __init__(self, place: StorePath) -> None:
         super().__init__(place)
-        self._spool, self._spooled = Spool[list[Turn]](), lru_cache(None)(self._spool_shard)
+        self._rows = SpooledRows[list[Turn]](self)
 
     def write(self, block: str, negatives: ByPosition) -> None:
         """A line for each distinct negative, with the rows that it is for."""
@@ -55,17 +52,7 @@ class Negatives(Shards):
             )
 
     def added_to(self, sample: Sample) -> Sample:
-        """Training picks rows from many shards at a time, so those wait on disk and not in memory."""
-        if self._spooled.cache_info().currsize >= SPOOLED_SHARDS:
-            self._spool = Spool()
-            self._spooled.cache_clear()
-        mined = self._spool[self._spooled(sample.origin.block) + sample.origin.position]
-        return replace(sample, turns=(*sample.turns, *mined))
-
-    def _spool_shard(self, block: str) -> int:
-        """Returns the index of its first row."""
-        negatives = self._read_for_training(block)
-        return min(self._spool.append(negatives.get(position, [])) for position in range(BLOCK_ROWS))
+        return replace(sample, turns=(*sample.turns, *(self._rows.of(sample.origin) or ())))
 
 
 def _stored(part: Part) -> dict[str, Any]:

@@ -4,20 +4,24 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stillhouse.background import parallel
 from stillhouse.data.plan import WINDOW_ROWS
+from stillhouse.data.sample import Origin
+from stillhouse.data.spool import Spool
 from stillhouse.data.tables import BLOCK_ROWS
 from stillhouse.errors import InputError, MissingError
 from stillhouse.store import StorePath
 from stillhouse.store.documents import FORMAT_VERSION, DamagedError, check_version
 from stillhouse.telemetry import warn
 
-SPOOLED_SHARDS = 2 * WINDOW_ROWS // BLOCK_ROWS
+T = TypeVar("T")
+
+_SPOOLED_SHARDS = 2 * WINDOW_ROWS // BLOCK_ROWS
 WAY_OUT = "Run `stillhouse collect` with this recipe."
 
 
@@ -70,7 +74,7 @@ class Shards(ABC):
         present = sorted(self._present(".parquet").intersection(blocks))
         return {block for block, sound in zip(present, parallel(is_sound, present), strict=True) if sound}
 
-    def _read_for_training(self, block: str) -> Any:
+    def read_for_training(self, block: str) -> Any:
         try:
             return self.read(block)
         except (DamagedError, MissingError) as error:
@@ -85,3 +89,18 @@ class Shards(ABC):
 
     def _shard(self, block: str) -> StorePath:
         return self.place / f"{block}.parquet"
+
+
+class SpooledRows(Generic[T]):
+    """Training picks rows from many shards at a time, so those wait on disk and not in memory."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards, self._spool, self._starts = shards, Spool[T | None](), dict[str, int]()
+
+    def of(self, origin: Origin) -> T | None:
+        if origin.block not in self._starts:
+            if len(self._starts) >= _SPOOLED_SHARDS:
+                self._spool, self._starts = Spool(), {}
+            rows = self._shards.read_for_training(origin.block)
+            self._starts[origin.block] = min(self._spool.append(rows.get(row)) for row in range(BLOCK_ROWS))
+        return self._spool[self._starts[origin.block] + origin.position]

@@ -8,6 +8,7 @@ import pytest
 
 from stillhouse.data.dataset import Dataset
 from stillhouse.data.facts import Size
+from stillhouse.data.files import Reading
 from stillhouse.data.index import Inspector, Shelf
 from stillhouse.data.plan import Plan
 from stillhouse.data.tables import base
@@ -134,7 +135,7 @@ def test_rows_are_not_held_in_memory(tmp_path, name):
     inspector = Inspector("any", lambda _: arrow.append(pa.total_allocated_bytes()) or Size(1, 1, {}))
     tracemalloc.start()
     data = Dataset.scan(
-        "data.train", [Source(path=str(tmp_path / name))], True, inspector, Shelf(locate(str(tmp_path)))
+        "data.train", [Source(path=str(tmp_path / name))], Reading(hints=True), inspector, Shelf(locate(str(tmp_path)))
     )
     pick, plan = data.picker(), Plan([segment.usable for segment in data.segments], 100, 0)
     picked = sum(len([pick(*place) for place in plan.picks(step)]) for step in range(1, 31))

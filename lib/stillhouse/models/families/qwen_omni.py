@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from stillhouse.data.audio import Clip
 from stillhouse.models.attention import WITH_BOUNDS
 from stillhouse.models.ears import Ears, in_tiles
-from stillhouse.models.families.qwen_vl import QwenVL
+from stillhouse.models.families.qwen_vl import QwenVL, standing_in
 from stillhouse.models.family import Grid, Network, Stage, settings_of
 from stillhouse.recipe.model import Group
 
@@ -56,15 +56,11 @@ class _Ears(Ears):
         tower.config._attn_implementation_internal = WITH_BOUNDS
 
         def encode(tiles: Tensor, grids: list[Grid]) -> Tensor:
-            """The stock encoder ends in its projector, which may train while it is cached. So that steps aside."""
-            lengths, own = [frames for _, frames in grids], tower._modules
+            lengths = [frames for _, frames in grids]
             clips = zip(tiles.split([(frames + 1) // 2 for frames in lengths]), lengths, strict=True)
             bands = torch.cat([clip.flatten(0, 1)[:frames] for clip, frames in clips]).T
-            tower._modules = own | {"proj": nn.Identity()}
-            try:
+            with standing_in(tower, {"proj": nn.Identity()}):
                 return tower(bands, feature_lens=torch.tensor(lengths, device=tiles.device)).last_hidden_state
-            finally:
-                tower._modules = own
 
         rest = nn.ModuleList(child for name, child in tower.named_children() if name != "proj")
         return [

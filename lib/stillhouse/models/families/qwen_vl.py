@@ -4,6 +4,8 @@ A tile here is the square of patches that becomes one embedding. Qwen3-VL also t
 depths, and adds those features to the decoder's first layers. They travel side by side on the last axis.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -59,16 +61,10 @@ class QwenVL(Family):
         visual.config._attn_implementation_internal = WITH_BOUNDS
 
         def encode(pixels: Tensor, grids: list[Grid]) -> Tensor:
-            """The stock encoder ends in its mergers, which may train while it is cached. So they step aside."""
-            own, bypass = visual._modules, nn.Unflatten(0, (-1, side**2))
-            visual._modules = own | dict(zip(_MERGERS, (bypass, [bypass] * (len(mergers) - 1)), strict=True))
-            try:
-                patches = torch.tensor(
-                    [[1, rows * side, columns * side] for rows, columns in grids], device=pixels.device
-                )
+            bypass = nn.Unflatten(0, (-1, side**2))
+            patches = torch.tensor([[1, rows * side, columns * side] for rows, columns in grids], device=pixels.device)
+            with standing_in(visual, dict(zip(_MERGERS, (bypass, [bypass] * (len(mergers) - 1)), strict=True))):
                 output = visual(pixels.flatten(0, 1), grid_thw=patches)
-            finally:
-                visual._modules = own
             return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=-1)
 
         def merge(hidden: Tensor, _: list[Grid]) -> Tensor:
@@ -99,3 +95,14 @@ class QwenVL(Family):
         is_slot = torch.zeros(1, len(pack.ids), dtype=torch.bool).index_fill(1, pack.pictures.slots, True)
         stack = {"visual_pos_masks": put(is_slot), "deepstack_visual_embeds": deeper} if deeper else {}
         return super().inputs(network, pack, first, put) | stack
+
+
+@contextmanager
+def standing_in(encoder: nn.Module, children: dict[str, Any]) -> Iterator[None]:
+    """A stock encoder ends in its projector, which may train while the rest is cached. So that steps aside."""
+    own = encoder._modules
+    encoder._modules = own | children
+    try:
+        yield
+    finally:
+        encoder._modules = own
