@@ -12,12 +12,14 @@ from benchmarks.measure import measure
 from benchmarks.workloads import one_tile
 from stillhouse_jobs.demo import prepare_demo
 
-_ON_POLICY = ["objective.kind=on_policy", "objective.max_new_tokens=16"]
+_PUBLISHED = ["objective.kind=on_policy", "objective.max_new_tokens=16"]
+_ON_POLICY = ["objective.kind=on_policy", "objective.max_new_tokens=4", "objective.beta=0", "objective.clip=0"]
 METHODS = {
     "sft": ["objective={kind: sft}"],
     "distill": [],
     "on_policy": _ON_POLICY,
     "noise": [*_ON_POLICY, "objective.noise=true"],
+    "published": _PUBLISHED,
 }
 
 
