@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from stillhouse.models.hardware import to_device
+from stillhouse.models.tiles import CausalBatches, tiled_attention
 
 IMPLEMENTATION = "stillhouse"
 WITH_BOUNDS = "stillhouse_flash"
@@ -52,8 +53,8 @@ for _name in (IMPLEMENTATION, WITH_BOUNDS):
 
 
 def unmasked_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    if query.device.type == "cpu" and query.dtype == torch.bfloat16 and key.shape[2] >= _FEWEST_FOR_TILING:
-        return TiledAttention.apply(query * scale, key, value)
+    if _has_tiles(query.device, query.dtype) and key.shape[2] >= _FEWEST_FOR_TILING:
+        return tiled_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale)
     return scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2)
 
 
@@ -67,6 +68,10 @@ def _within_bounds(query: Tensor, key: Tensor, value: Tensor, scale: float, boun
         q, k, v = (piece.unflatten(1, (count, -1)).transpose(0, 1) for piece in pieces)
         outputs.append(unmasked_attention(q, k, v, scale).flatten(0, 1))
     return torch.cat(outputs)[None]
+
+
+def _has_tiles(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.bfloat16
 
 
 def _has_varlen(device: torch.device, dtype: torch.dtype) -> bool:
@@ -104,6 +109,7 @@ class PackedAttention:
     ) -> None:
         self._blocks_need_window = blocks_need_window
         self._lengths, self._blocks, self._bounds = lengths, list(blocks), None
+        self._batches = CausalBatches(lengths) if _has_tiles(device, dtype) else None
         if _has_varlen(device, dtype):
             self._bounds = to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
         if self._blocks:
@@ -112,7 +118,10 @@ class PackedAttention:
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
     ) -> Tensor:
-        if self._bounds is None or query.shape[-1] > _WIDEST_VARLEN_HEAD:
+        if self._batches and (not window or max(self._lengths) <= window):
+            q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+            output = self._batches(q, k, v, scale)[None]
+        elif self._bounds is None or query.shape[-1] > _WIDEST_VARLEN_HEAD:
             pieces = zip(*(tensor.split(self._lengths, dim=2) for tensor in (query, key, value)), strict=True)
             output = torch.cat([_windowed(q, k, v, scale, window, causal=True) for q, k, v in pieces], dim=1)
         else:
@@ -133,37 +142,3 @@ def _windowed(query: Tensor, key: Tensor, value: Tensor, scale: float, window: i
         return grouped_attention(query, key, value, scale, is_causal=causal)
     visible = torch.ones(rows, columns, dtype=torch.bool, device=query.device).triu(columns - rows - window + 1)
     return grouped_attention(query, key, value, scale, attn_mask=visible.tril() if causal else visible)
-
-
-class TiledAttention(torch.autograd.Function):
-    """Unmasked attention with a scaled query, as plain products over two heads at a time.
-
-    The scores then stay in the CPU's cache, which makes it about three times as fast as torch's
-    bfloat16 kernel. The backward pass computes them again, so they are never stored.
-    """
-
-    @staticmethod
-    def _tiles(query: Tensor) -> list[tuple[int, slice]]:
-        return [(row, slice(head, head + 2)) for row in range(len(query)) for head in range(0, query.shape[1], 2)]
-
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output = query.new_empty(query.transpose(1, 2).shape)
-        for tile in TiledAttention._tiles(query):
-            output.transpose(1, 2)[tile] = (query[tile] @ key[tile].mT).softmax(-1) @ value[tile]
-        ctx.save_for_backward(query, key, value)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = ctx.saved_tensors
-        output_grad = output_grad.transpose(1, 2)
-        query_grad, key_grad, value_grad = map(torch.empty_like, (query, key, value))
-        for tile in TiledAttention._tiles(query):
-            weights = (query[tile] @ key[tile].mT).softmax(-1)
-            weights_grad = output_grad[tile] @ value[tile].mT
-            scores_grad = torch._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
-            query_grad[tile] = scores_grad @ key[tile]
-            key_grad[tile] = (query[tile].mT @ scores_grad).mT
-            value_grad[tile] = (output_grad[tile].mT @ weights).mT
-        return query_grad, key_grad, value_grad

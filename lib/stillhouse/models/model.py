@@ -15,6 +15,7 @@ from stillhouse.models.estimates import activations_per_token
 from stillhouse.models.family import Network
 from stillhouse.models.features import Features
 from stillhouse.models.hardware import to_device
+from stillhouse.models.norms import fuse_norms
 from stillhouse.models.onednn import prepack
 from stillhouse.models.pack import Filling, Pack, make_pack, split_evenly
 from stillhouse.models.placement import Placement, local
@@ -63,6 +64,7 @@ class Model:
         self.pack_tokens = pack_tokens or self._default_pack_tokens()
         self._autocast = any(p.dtype != dtype and "lora_" not in name for name, p in self.trainable.items())
         self._rest_frozen_stages()
+        fuse_norms(network)
         if family.packs and not self.trainable:
             prepack(self.decoder, self.pack_tokens)
             prepack(self.head, 64)

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stillhouse.models import model as model_module
-from stillhouse.models.attention import TiledAttention
 from stillhouse.models.pack import split_evenly
 from tests.support.reference import Reference
 from tests.support.rows import MIXED, as_json, plain_rows
@@ -89,17 +88,6 @@ def test_pictures_alone_can_train_with_text_rows_among_them(project):
     project.write("train.jsonl", [*plain_rows(2), {"question": "q", "answer": "a"}])
     project("train", SFT, FULL, "model.freeze=[vision, language]", "train.batch_size=1")
     assert sorted(line["grad_norm"] > 0 for line in project.lines("metrics.jsonl")) == [False] * 2 + [True] * 4
-
-
-@pytest.mark.parametrize("heads", [1, 3, 4])
-def test_tiled_attention_equals_torchs(heads):
-    torch.manual_seed(heads)
-    inputs = [torch.randn(2, heads, 50, 8, requires_grad=True) for _ in range(3)]
-    ours = TiledAttention.apply(*inputs)
-    theirs = torch.nn.functional.scaled_dot_product_attention(*inputs, scale=1).transpose(1, 2)
-    torch.testing.assert_close(ours, theirs)
-    upstream = torch.randn_like(ours)
-    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (ours, theirs)))
 
 
 @given(st.lists(st.integers(1, 50), min_size=1), st.integers(1, 100))

@@ -11,6 +11,7 @@ from stillhouse.digests import digest
 from stillhouse.engine.objective import BySample, Key, Losses, Objective, Packs, Step, Term
 from stillhouse.models.generation import Request, sample
 from stillhouse.models.model import Model
+from stillhouse.models.onednn import adapters_merged
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
 from stillhouse.models.writing import Completion, Sampling
@@ -70,9 +71,8 @@ class OnPolicyObjective(Objective):
     def _roll_out(self, rows: list[_Row], keys: list[Key]) -> Step:
         model, settings, start = self._model, self._settings, time.monotonic()
         requests = [self._request(row, key) for row, key in zip(rows, keys, strict=True)]
-        sampling = Sampling(settings.min_new_tokens, settings.sampling_temperature, _ATTEMPTS)
         with model.paused():
-            completions = model.placement.apart(lambda: sample(model, requests, sampling))
+            completions = model.placement.apart(lambda: self._sample(requests))
         sampled = time.monotonic()
         owners = [number for number in range(len(rows)) for _ in range(settings.samples_per_prompt)]
         drawn = [(rows[owner], completion.tokens) for owner, completion in zip(owners, completions, strict=True)]
@@ -89,6 +89,11 @@ class OnPolicyObjective(Objective):
             means=_means(completions),
             example=self._example(rows, completions),
         )
+
+    def _sample(self, requests: list[Request]) -> list[Completion]:
+        model, settings = self._model, self._settings
+        with adapters_merged(model.decoder):
+            return sample(model, requests, Sampling(settings.min_new_tokens, settings.sampling_temperature, _ATTEMPTS))
 
     def _request(self, row: _Row, key: Key) -> Request:
         """The completion must fit after the teacher's prompt too."""
