@@ -1,5 +1,6 @@
 """One suite for the folder and for a real S3 server."""
 
+import errno
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +55,25 @@ def test_ranges_and_seeking(store):
             assert file.read(size) == (store / "key").read((start, start + size)) == data[start : start + size]
         assert file.seek(-3, os.SEEK_END) == len(data) - 3
         assert file.read() == data[-3:]
+
+
+@pytest.mark.parametrize("across_file_systems", [False, True])
+def test_a_scratch_file_is_stored_with_the_stores_permissions(tmp_path, monkeypatch, across_file_systems):
+    def refuse(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    (file := tmp_path / "up").write_bytes(b"weights")
+    file.chmod(0o600)
+    store = locate(str(tmp_path / "store"))
+    (store / "copied").upload(file)
+    if across_file_systems:
+        monkeypatch.setattr(os, "link", refuse)
+    (store / "shared").upload(file, is_scratch=True)
+    assert file.samefile(store.path / "shared") != across_file_systems
+    assert not file.samefile(store.path / "copied")
+    file.unlink()
+    assert (store / "shared").read() == b"weights"
+    assert len({path.stat().st_mode for path in store.path.iterdir()}) == 1
 
 
 def test_a_file_large_enough_for_several_parts(store, tmp_path):

@@ -9,6 +9,7 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,7 +41,7 @@ def put(folder: StorePath, name: str, write: Callable[[Path], None]) -> str:
     """Write a file, upload it and return its digest."""
     with tempfile.TemporaryDirectory() as scratch:
         write(file := Path(scratch, name))
-        digest, _ = parallel(lambda work: work(file), [file_digest, (folder / name).upload])
+        digest, _ = parallel(lambda work: work(file), [file_digest, partial((folder / name).upload, is_scratch=True)])
     return str(digest)
 
 

@@ -57,7 +57,8 @@ class StorePath(ABC):
         """Write only if the object still holds `old`. True if it now holds `new`."""
 
     @abstractmethod
-    def upload(self, file: Path) -> None: ...
+    def upload(self, file: Path, is_scratch: bool = False) -> None:
+        """A file that `is_scratch` is ours and never changes again, so the object may share its bytes."""
 
     @abstractmethod
     def download(self, file: Path) -> None: ...

@@ -73,9 +73,12 @@ class LocalPath(StorePath):
                 self.write(new)
             return self.read() == new
 
-    def upload(self, file: Path) -> None:
+    def upload(self, file: Path, is_scratch: bool = False) -> None:
         with self._written(Path.replace) as target, file.open("rb") as source:
-            shutil.copyfileobj(source, target, 1 << 22)
+            if is_scratch and _stands_in(file, Path(target.name)):
+                os.fsync(source.fileno())
+            else:
+                shutil.copyfileobj(source, target, 1 << 22)
 
     def download(self, file: Path) -> None:
         with self._explained("read"):
@@ -130,6 +133,18 @@ def _begin(file: Path) -> BinaryIO:
         return file.open("wb")
     file.parent.mkdir(parents=True, exist_ok=True)
     return file.open("wb")
+
+
+def _stands_in(file: Path, empty: Path) -> bool:
+    """Within one file system, it takes the place and the permissions of the empty one, and nothing is copied."""
+    try:
+        shutil.copystat(empty, file)
+        shutil.chown(file, group=empty.stat().st_gid)
+        os.link(file, twin := file.with_name(empty.name))
+        twin.replace(empty)
+    except OSError:
+        return False
+    return True
 
 
 def _link(written: Path, target: Path) -> None:

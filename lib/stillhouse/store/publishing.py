@@ -11,10 +11,11 @@ _MARKER = "stillhouse.json"
 
 
 def publish(folder: Path, place: StorePath, last: Collection[str]) -> None:
-    """`last` names the files without which other programs, which ignore the marker, load nothing."""
+    """From a scratch folder. Without the `last` files, other programs, which ignore the marker, load nothing."""
     files = sorted(folder.iterdir())
     for late in (False, True):
-        list(parallel(lambda file: (place / file.name).upload(file), [f for f in files if (f.name in last) == late]))
+        chosen = [file for file in files if (file.name in last) == late]
+        list(parallel(lambda file: (place / file.name).upload(file, is_scratch=True), chosen))
     write_document(place / _MARKER, {"files": {file.name: file.stat().st_size for file in files}})
 
 

@@ -67,7 +67,7 @@ class S3Path(StorePath):
         entry = self.stat()  # Before the read: should the object change between the two, the write fails.
         return self.read() == old and entry is not None and self._write_if(new, IfMatch=entry.version)
 
-    def upload(self, file: Path) -> None:
+    def upload(self, file: Path, is_scratch: bool = False) -> None:
         """Above 8 MB, boto3 sends ten parts at a time."""
 
         def send(client: Any) -> None:
