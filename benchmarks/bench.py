@@ -36,8 +36,7 @@ class Line:
 
 
 def timed(work: str, peer: Cost, ours: Cost, target: float | None, agreement: str = "") -> Line:
-    cells = (f"{cost.seconds:.1f} s, {cost.gigabytes:.2f} GB" for cost in (peer, ours))
-    return Line(work, *cells, peer.seconds / ours.seconds, target, agreement)
+    return Line(work, str(peer), str(ours), peer.seconds / ours.seconds, target, agreement)
 
 
 class Bench:
@@ -67,15 +66,18 @@ class Bench:
         overrides = (part for setting in settings for part in ("--set", setting))
         return measure("stillhouse_jobs", job, file, *overrides, STILLHOUSE_CACHE=str(cache or self.folder()))
 
+    def peer(self, rows: workloads.Rows, *options: str) -> tuple[Cost, Path]:
+        """Fine-tuning with TRL, and the folder of its results."""
+        output, ordered = self.folder(), self.file(workloads.in_training_order(rows))
+        arguments = self.model, ordered, output, f"--batch={self.batch}", *options
+        return measure("benchmarks.peers.fine_tune", *arguments), output
+
     def fine_tune(
         self, rows: workloads.Rows, length: str, encoder: bool = False, cache: Path | None = None
     ) -> tuple[Cost, Cost, str]:
         """`length` is epochs=N or steps=N."""
-        output, store = self.folder(), self.folder()
-        ordered = self.file(workloads.in_training_order(rows))
-        options = [f"--{length}", f"--batch={self.batch}", *["--encoder"] * encoder]
-        peer = measure("benchmarks.peers.fine_tune", self.model, ordered, output, *options)
-        freeze = ["model.freeze=[projector]"] * encoder
+        peer, output = self.peer(rows, f"--{length}", *["--encoder"] * encoder)
+        store, freeze = self.folder(), ["model.freeze=[projector]"] * encoder
         ours = self.ours("train", self.file(rows), f"train.{length}", *freeze, store=store, cache=cache)
         return peer, ours, self.agreement(output, store)
 

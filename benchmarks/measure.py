@@ -21,6 +21,9 @@ class Cost:
     seconds: float
     gigabytes: float
 
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.gigabytes:.2f} GB"
+
 
 def measure(module: str, *arguments: object, **environment: str) -> Cost:
     command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", module, *map(str, arguments)]

@@ -15,14 +15,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import boto3
 import pyarrow.parquet as pq
 import yaml
 
 from benchmarks import workloads
 from benchmarks.measure import measure
 from benchmarks.random_model import save_random_model
-from benchmarks.servers import CLIENT_ENVIRONMENT, Minio, Proxy
+from benchmarks.servers import Minio, Proxy, use_bucket
 from stillhouse.engine.commits import committed_steps
 from stillhouse.store import locate
 
@@ -151,10 +150,8 @@ def _bench(data: Path) -> Iterator[Bench]:
         Minio(shutil.which("minio") or sys.exit("minio is not on PATH."), Path(folder)) as minio,
         Proxy(minio.port) as proxy,
     ):
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            del os.environ[name]
-        os.environ.update(CLIENT_ENVIRONMENT, AWS_ENDPOINT_URL=proxy.address, STILLHOUSE_CACHE=f"{folder}/cache")
-        boto3.client("s3").create_bucket(Bucket="bench")
+        use_bucket(proxy.address, "bench")
+        os.environ["STILLHOUSE_CACHE"] = f"{folder}/cache"
         yield Bench(Path(folder), data, proxy)
 
 

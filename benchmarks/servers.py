@@ -15,6 +15,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, Self
 
+import boto3
+
 CLIENT_ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "testkey",
     "AWS_SECRET_ACCESS_KEY": "testsecret",
@@ -29,6 +31,14 @@ FAULTS = ("server error", "throttling", "reset", "lost reply", "cut reply")
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def use_bucket(address: str, name: str) -> None:
+    """Create it, and point this process and its children at that server alone."""
+    for variable in [variable for variable in os.environ if variable.startswith("AWS_")]:
+        del os.environ[variable]
+    os.environ.update(CLIENT_ENVIRONMENT, AWS_ENDPOINT_URL=address)
+    boto3.client("s3").create_bucket(Bucket=name)
 
 
 class Minio:

@@ -12,8 +12,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = getattr(torch, os.environ.get("BENCH_DTYPE", "bfloat16"))
 
 
-def load(path: str) -> tuple[Any, Any]:
-    processor = AutoProcessor.from_pretrained(path, do_image_splitting=False)
+def load(path: str, splitting: bool = False) -> tuple[Any, Any]:
+    processor = AutoProcessor.from_pretrained(path, do_image_splitting=splitting)
     return AutoModelForImageTextToText.from_pretrained(path, dtype=DTYPE).to(DEVICE), processor
 
 
@@ -22,12 +22,17 @@ def picture(cell: dict[str, bytes]) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
+def cells(row: dict[str, Any]) -> list[dict[str, bytes]]:
+    """Of its pictures."""
+    return [row["image"]] if "image" in row else row.get("images", [])
+
+
 def text(words: str) -> dict[str, str]:
     return {"type": "text", "text": words}
 
 
 def question(row: dict[str, Any], *more: dict[str, str]) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": [{"type": "image"}, text(row["question"]), *more]}]
+    return [{"role": "user", "content": [*({"type": "image"} for _ in cells(row)), text(row["question"]), *more]}]
 
 
 def answer(row: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""LoRA fine-tuning with TRL's SFTTrainer. It saves only the adapter."""
+"""Fine-tuning with TRL's SFTTrainer. With LoRA, it saves only the adapter."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.peers.common import DEVICE, DTYPE, answer, load, picture, question
+from benchmarks.peers.common import DEVICE, DTYPE, answer, cells, load, picture, question
 
 
 def main() -> None:
@@ -21,19 +21,25 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--steps", type=int, default=-1)
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--encoder", action="store_true")
+    for name in ("--encoder", "--splitting", "--full"):
+        parser.add_argument(name, action="store_true")
     options = parser.parse_args()
 
     def conversational(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
         rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
-        return {
-            "images": [[picture(row["image"])] for row in rows],
-            "prompt": list(map(question, rows)),
-            "completion": list(map(answer, rows)),
-        }
+        images = {"images": [list(map(picture, cells(row))) for row in rows]} if cells(rows[0]) else {}
+        return images | {"prompt": list(map(question, rows)), "completion": list(map(answer, rows))}
 
-    model, processor = load(options.model)
+    model, processor = load(options.model, options.splitting)
+    for module in (model.model.vision_model, model.model.connector):
+        module.requires_grad_(False)
+    table = pq.read_table(options.rows)
+    if cells(table.slice(0, 1).to_pylist()[0]):
+        dataset = Dataset(table).with_transform(conversational)
+    else:  # TRL tokenises text beforehand.
+        dataset = Dataset.from_dict(conversational(table.to_pydict()))
     towers = "text_model|vision_model" if options.encoder else "text_model"
+    adapters = LoraConfig(r=16, lora_alpha=32, target_modules=rf"model\.({towers})\..*(_proj|fc\d)")
     trainer = SFTTrainer(
         model,
         SFTConfig(
@@ -54,9 +60,9 @@ def main() -> None:
             save_strategy="no",
             report_to="none",
         ),
-        train_dataset=Dataset(pq.read_table(options.rows)).with_transform(conversational),
+        train_dataset=dataset,
         processing_class=processor,
-        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules=rf"model\.({towers})\..*(_proj|fc\d)"),
+        peft_config=None if options.full else adapters,
     )
     collate, end = trainer.data_collator, processor.tokenizer.eos_token_id
 
