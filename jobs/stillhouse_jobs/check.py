@@ -63,6 +63,8 @@ def _show_robots(run: Run, design: Design, sample: Sample) -> None:
 def _show_conversation(run: Run, sample: Sample) -> None:
     sequence = run.origin.renderer.render(sample.student_view())
     say(f"\n{sample.origin}. Supervised tokens are between ⟦ and ⟧.")
+    if run.recipe.objective.kind == "on_policy":
+        say("On-policy, what the student draws takes their place.")
     _show("The student sees", run.origin.renderer, sequence.ids, sequence.scored + 1)
     if run.taught and sample.has_hints:
         hinted = run.as_teacher_sees(sample, sequence)

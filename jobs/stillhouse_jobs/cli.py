@@ -73,7 +73,7 @@ def diagnose(
 
 @app.command()
 def collect(recipe: RecipePath, overrides: Overrides = None, nproc: Processes = None) -> None:
-    """Store the teacher's traces of the training rows, or mine their hard negatives."""
+    """Store the teacher's traces, mine hard negatives, or fit the normalisers of robots."""
     start("collect", load_recipe(recipe, overrides or ()), nproc)
 
 
