@@ -36,7 +36,7 @@ k8s: install
 	done
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'not cluster and not release and not chaos and not node and not ranks' $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'not cluster and not release and not chaos and not node and not ranks and not gpu' $(ARGS)
 
 test-ranks: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'ranks and not cluster' $(ARGS)

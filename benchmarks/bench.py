@@ -42,6 +42,7 @@ def timed(work: str, peer: Cost, ours: Cost, target: float | None, agreement: st
 class Bench:
     def __init__(self, scratch: Path, model: str, batch: int = 8) -> None:
         self.scratch, self.model, self.batch = scratch, model, batch
+        self.processor: dict[str, Any] = {"do_image_splitting": False}
         # Without instructions for it, one step in bfloat16 takes minutes.
         self.dtype = os.environ["BENCH_DTYPE"] = native_precision(pick_device())
 
@@ -56,7 +57,7 @@ class Bench:
         recipe = {
             "name": "bench",
             "store": str(store),
-            "model": {"path": self.model, "processor": {"do_image_splitting": False}, "dtype": self.dtype, "lora": {}},
+            "model": {"path": self.model, "processor": self.processor, "dtype": self.dtype, "lora": {}},
             "data": {"train": str(rows)},
             "objective": {"kind": "sft"},
             "train": {"batch_size": self.batch, "lr": 2e-4, "warmup_steps": 0},

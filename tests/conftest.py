@@ -21,6 +21,10 @@ quieten_libraries()
 gc.freeze()  # Each model that is loaded collects garbage first, which would search all the imports.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Let the tests see the GPU.")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -31,7 +35,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, pytestconfig):
     """No client's default can reach out, and no test sees another's cache."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "PET_"))]:
         monkeypatch.delenv(name)
@@ -40,7 +44,7 @@ def isolated(tmp_path, monkeypatch):
         "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
         "KUBECONFIG": str(tmp_path / "kubeconfig"),
         "STILLHOUSE_CACHE": str(tmp_path / "cache"),
-        "CUDA_VISIBLE_DEVICES": "",
+        **({} if pytestconfig.getoption("gpu") else {"CUDA_VISIBLE_DEVICES": ""}),
     }.items():
         monkeypatch.setenv(name, value)
     s3_client.connect.cache_clear()

@@ -1,58 +1,65 @@
-"""LoRA fine-tuning at the size of a real model: its steps alone, and the whole command beside TRL."""
+"""LoRA fine-tuning at the size of a real model, as whole commands beside TRL's."""
 
-import time
-from importlib.util import find_spec
+import gc
+import io
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 
-from benchmarks import random_model
-from benchmarks.bench import HEADING, Bench, timed
-from benchmarks.gpu_check.common import mean_loss, open_run, random_samples, trainable
-from stillhouse.background import ahead
-from stillhouse.engine.optimizer import Optimizer
-from stillhouse.models.flops import TextFlops
-from stillhouse.models.hardware import peak_flops, peak_memory
-from stillhouse.objectives.sft import SftObjective
+from benchmarks.bench import HEADING, Bench, Line, read_lines, timed
+from benchmarks.random_model import QWEN_3B, SMOLVLM_256M, Tower, save_qwen, save_random_model
+from benchmarks.workloads import Rows
+from stillhouse.background import parallel
 
-SHAPES = {"tiny": random_model.TINY, "256m": random_model.SMOLVLM_256M, "3b": random_model.DECODER_3B}
-
-
-def measure_speed(scratch: Path, folder: Path, batch: int, steps: int, peak: float | None) -> None:
-    """LoRA steps on new pictures, and on the same ones again from the cache."""
-    run = open_run(scratch / "speed", folder, student={"lora": {}})
-    model = trainable(run)
-    objective, optimizer = SftObjective(model), Optimizer(model, model.placement, run.recipe)
-    peak = peak or peak_flops(model.device, model.dtype) / 1e12
-    warm_up, *batches = (random_samples(batch, [1], 200, seed) for seed in range(steps + 1))
-    for title, work in (("", [warm_up]), ("cold cache", batches), ("warm cache", batches)):
-        before, start = model.sight.flops, time.perf_counter()
-        for step in ahead(objective.prepare, work):
-            mean_loss(step, optimizer.backward)
-            optimizer.step(1e-4)
-        if model.device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
-        sequences = [model.renderer.render(row) for samples in work for row in samples]
-        text = TextFlops(model.renderer.family, model.decoder, model.head).of(sequences)
-        speed = (text + model.sight.flops - before) / seconds / 1e12
-        if title:
-            print(
-                f"{folder.name}, {title}: {sum(map(len, sequences)) / seconds:,.0f} tokens/s, "
-                f"{len(sequences) / seconds:,.1f} rows/s, {speed:.3g} TFLOP/s, MFU {speed / peak:.1%}, "
-                f"peak memory {peak_memory(model.device) / 1e9:.2f} GB"
-            )
+_TINY = replace(QWEN_3B, text=Tower(64, 64, 2, 4), vocabulary=384, vision=Tower(16, 20, 2, 2))
+SHAPES: dict[str, Callable[[Path], Path]] = {
+    "tiny": partial(save_qwen, shape=_TINY),
+    "256m": partial(save_random_model, shape=SMOLVLM_256M),
+    "3b": save_qwen,
+}
 
 
-def beside_trl(scratch: Path, folder: Path, batch: int, count: int) -> None:
-    """One epoch in which no picture repeats, as `make bench` times it."""
-    if not find_spec("trl"):
-        print("TRL is not installed, so it was not timed.")
+def chart_like(number: int) -> dict[str, object]:
+    """A picture of 400 to 850 pixels a side, a question of 10 to 40 words and an answer of 10 to 200."""
+    numbers, content = np.random.RandomState(number), io.BytesIO()
+    blocks = Image.fromarray(numbers.randint(0, 256, (12, 16, 3), dtype=np.uint8))
+    blocks.resize(numbers.randint(400, 850, 2).tolist(), Image.Resampling.NEAREST).save(content, "PNG")
+    texts = (" ".join(numbers.choice(["red", "green", "blue", "the"], numbers.randint(10, n))) for n in (40, 200))
+    return {"id": str(number), "image": {"bytes": content.getvalue()}, "question": next(texts), "answer": next(texts)}
+
+
+def measure_speed(scratch: Path, shape: str, batch: int, count: int, with_peer: bool) -> None:
+    """One epoch in which no picture repeats, and the same again from the cache."""
+    bench = Bench(scratch, str(SHAPES[shape](scratch / shape)), batch)
+    gc.collect()
+    torch.cuda.empty_cache()  # The commands get all of the device's memory.
+    bench.processor = bench.processor if shape == "256m" else {}
+    rows: Rows = list(parallel(chart_like, range(count)))
+    file, cache, costs = bench.file(rows), bench.folder(), {}
+    for title in ("cold cache", "warm cache"):
+        cost = bench.ours("train", file, store=(store := bench.folder()), cache=cache)
+        lines = read_lines(store / "runs/bench/metrics.jsonl")
+        seconds, tokens = (np.array([line[key] for line in lines]) for key in ("seconds", "tokens"))
+        costs[title] = cost, seconds.sum(), lines[-1]["peak_memory_bytes"]
+        print(
+            f"{shape}, {count:,} rows in batches of {batch}, {title}: {cost}, {seconds.sum():.1f} s in steps, "
+            f"{tokens.sum() / seconds.sum():,.0f} tokens/s, "
+            f"MFU {np.average([line['mfu'] for line in lines], weights=seconds):.1%}, "
+            f"peak memory {lines[-1]['peak_memory_bytes'] / 1e9:.2f} GB",
+            flush=True,
+        )
+    if not with_peer:
         return
-    rows = [
-        {"id": str(number), "image": {"bytes": row.pictures[0].data}}
-        | dict(zip(("question", "answer"), (turn.text for turn in row.turns), strict=True))
-        for number, row in enumerate(random_samples(count, [1], 200, seed=0))
-    ]
-    peer, ours, agreement = Bench(scratch, str(folder), batch).fine_tune(rows, "epochs=1")
-    print(HEADING, timed(f"{folder.name}, {count:,} rows", peer, ours, 2, agreement), sep="\n")
+    peer, output = bench.peer(rows)
+    theirs, (ours, seconds, memory) = json.loads((output / "result.json").read_text()), costs["cold cache"]
+    steps, peaks = (theirs["seconds"], seconds), (theirs["device_bytes"] / 1e9, memory / 1e9)
+    print(HEADING, timed("Cold cache", peer, ours, 2, bench.agreement(output, store)), sep="\n")
+    print(Line("Its steps alone", *(f"{each:.1f} s" for each in steps), steps[0] / steps[1], None))
+    print(Line("Peak memory on the device", *(f"{each:.1f} GB" for each in peaks), peaks[0] / peaks[1], None))
+    print(timed("Warm cache", peer, costs["warm cache"][0], None))

@@ -10,11 +10,19 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = getattr(torch, os.environ.get("BENCH_DTYPE", "bfloat16"))
+LOADERS = 8 if DEVICE == "cuda" else 0
+"""Processes that prepare batches. On a CPU, they would take the model's cores."""
 
 
 def load(path: str, splitting: bool = False) -> tuple[Any, Any]:
     processor = AutoProcessor.from_pretrained(path, do_image_splitting=splitting)
-    return AutoModelForImageTextToText.from_pretrained(path, dtype=DTYPE).to(DEVICE), processor
+    model = AutoModelForImageTextToText.from_pretrained(path, dtype=DTYPE, device_map=DEVICE)
+    if hasattr(model.model, "visual"):
+        # Without the flash-attn package, Qwen's encoder attends one window at a time. This lends it our kernel.
+        from stillhouse.models.attention import WITH_BOUNDS
+
+        model.model.visual.config._attn_implementation_internal = WITH_BOUNDS
+    return model, processor
 
 
 def picture(cell: dict[str, bytes]) -> Image.Image:

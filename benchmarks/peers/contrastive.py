@@ -17,7 +17,7 @@ from sentence_transformers.sentence_transformer.losses import CachedMultipleNega
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from benchmarks.peers.common import DEVICE, DTYPE, picture
+from benchmarks.peers.common import DEVICE, DTYPE, LOADERS, picture
 
 
 def pairs(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -80,6 +80,7 @@ def main() -> None:
             learning_rate=2e-4,
             lr_scheduler_type="cosine",
             adam_beta2=0.95,
+            dataloader_num_workers=LOADERS,
             batch_sampler=FirstInOrder,
             logging_steps=1,
             save_strategy="no",

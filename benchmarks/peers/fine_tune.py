@@ -11,7 +11,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.peers.common import DEVICE, DTYPE, answer, cells, load, picture, question
+from benchmarks.peers.common import DEVICE, DTYPE, LOADERS, answer, cells, load, picture, question
 
 
 def main() -> None:
@@ -31,14 +31,14 @@ def main() -> None:
         return images | {"prompt": list(map(question, rows)), "completion": list(map(answer, rows))}
 
     model, processor = load(options.model, options.splitting)
-    for module in (model.model.vision_model, model.model.connector):
+    for module in set(model.model.children()) - {model.get_decoder()}:
         module.requires_grad_(False)
     table = pq.read_table(options.rows)
     if cells(table.slice(0, 1).to_pylist()[0]):
         dataset = Dataset(table).with_transform(conversational)
     else:  # TRL tokenises text beforehand.
         dataset = Dataset.from_dict(conversational(table.to_pydict()))
-    towers = "text_model|vision_model" if options.encoder else "text_model"
+    towers = "text_model|language_model" + "|vision_model" * options.encoder
     adapters = LoraConfig(r=16, lora_alpha=32, target_modules=rf"model\.({towers})\..*(_proj|fc\d)")
     trainer = SFTTrainer(
         model,
@@ -48,6 +48,7 @@ def main() -> None:
             bf16=torch.bfloat16 == DTYPE,
             activation_checkpointing=False,
             max_length=None,
+            dataloader_num_workers=LOADERS,
             per_device_train_batch_size=options.batch,
             num_train_epochs=options.epochs,
             max_steps=options.steps,
@@ -73,11 +74,13 @@ def main() -> None:
         return batch
 
     trainer.data_collator = without_last_newline
-    trainer.train()
+    seconds = trainer.train().metrics["train_runtime"]
     trainer.model.save_pretrained(options.output)
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     parameters = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
-    Path(options.output, "result.json").write_text(json.dumps({"losses": losses, "parameters": parameters}))
+    result = {"losses": losses, "parameters": parameters, "seconds": seconds}
+    result["device_bytes"] = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else 0
+    Path(options.output, "result.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -17,9 +17,8 @@ from tests.support.training import load, one_step, samples_of
 
 @pytest.mark.release
 def test_it_passes_on_a_cpu_and_prints_its_figures(capsys):
-    arguments = ["--allow-cpu", "--shape", "tiny", "--batch", "2", "--steps", "1", "--peak-tflops", "1"]
-    assert main([*arguments, "--rows", "0"]) == 0
-    assert re.search(r"warm cache: [\d,]+ tokens.*MFU [\d.]+%, peak memory", capsys.readouterr().out)
+    assert main(["--allow-cpu", "--shape", "tiny", "--batch", "2", "--rows", "4", "--parts", "checks", "speed"]) == 0
+    assert re.search(r"warm cache: .* [\d,]+ tokens.*MFU [\d.]+%, peak memory", capsys.readouterr().out)
 
 
 def test_it_fails_when_samples_attend_to_each_other(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ def load(run):
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.trainable.items():
         if "lora_B" in name:  # While these are zero, the other half of each adapter has no gradient.
-            weight.detach().normal_(std=0.02, generator=generator)
+            weight.detach().copy_(torch.empty(weight.shape).normal_(std=0.02, generator=generator))
     return model
 
 
