@@ -36,6 +36,20 @@ Processes = Annotated[
 ]
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(version("stillhouse"))
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None: ...
+
+
 @app.command()
 def demo(
     folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path("stillhouse-demo"),

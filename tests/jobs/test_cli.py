@@ -2,6 +2,8 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +23,11 @@ def test_check_shows_the_supervised_tokens_and_loads_no_weights(project, monkeyp
     assert "10 usable rows, 10 with pictures, 10 with hints" in message
     assert "Plan: 6 steps" in message
     assert message.count("ASSISTANT:⟦ red<end_of_utterance>⟧") == 2
+
+
+def test_the_version_is_the_projects(project):
+    declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["version"]
+    assert project.command(["--version"]).strip() == declared
 
 
 def test_status_follows_the_jobs(project):
