@@ -41,7 +41,8 @@ def put(folder: StorePath, name: str, write: Callable[[Path], None]) -> str:
     """Write a file, upload it and return its digest."""
     with tempfile.TemporaryDirectory() as scratch:
         write(file := Path(scratch, name))
-        digest, _ = parallel(lambda work: work(file), [file_digest, partial((folder / name).upload, is_scratch=True)])
+        works: list[Callable[[Path], object]] = [file_digest, partial((folder / name).upload, is_scratch=True)]
+        digest, _ = parallel(lambda work: work(file), works)
     return str(digest)
 
 
