@@ -1,6 +1,7 @@
 """The device's path against plain float32 references, and then its speed."""
 
 import argparse
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ from benchmarks.gpu_check.speed import SHAPES, measure_speed
 from stillhouse.models.hardware import native_precision, pick_device
 from stillhouse.models.loading import quieten_libraries
 
-_PARTS = ["checks", "speed", "peer"]
+_PARTS = ["checks", "families", "speed", "peer"]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -36,6 +37,9 @@ def main(arguments: list[str] | None = None) -> int:
     quieten_libraries()
     with tempfile.TemporaryDirectory() as scratch:
         passed = "checks" not in options.parts or _check(Path(scratch), device, options.ranks)
+        if "families" in options.parts and device.type == "cuda":
+            tests = [sys.executable, "-m", "pytest", "-q", "--gpu", "tests/families/test_gpu.py"]
+            passed &= subprocess.run(tests, cwd=Path(__file__).parents[2], check=False).returncode == 0
         if {"speed", "peer"} & set(options.parts):
             shape = options.shape or ("3b" if large else "256m")
             measure_speed(Path(scratch), shape, options.batch, options.rows, "peer" in options.parts)
