@@ -1,7 +1,7 @@
 """Attention in bfloat16 on a CPU, as plain products over tiles.
 
 A tile's scores stay in the cache, which makes this two to three times as fast as torch's kernel. The backward
-pass computes them again, so they are never stored.
+pass computes them again, so they are never stored. With Intel's AMX, torch's forward pass is the faster one.
 """
 
 from functools import cache
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 _HEADS_IN_A_TILE = 2
 _POSITIONS_IN_A_TILE = 128
@@ -68,11 +69,17 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.causal = causal
+        if torch.cpu._is_amx_tile_supported():
+            query = query.unflatten(1, (key.shape[1] if causal else query.shape[1], -1)).transpose(1, 2)
+            output = scaled_dot_product_attention(
+                query, key[:, None], value[:, None], is_causal=causal, scale=1, enable_gqa=True
+            )
+            return output.transpose(1, 2).flatten(1, 2)
         output = query.new_empty(*query.shape[:2], value.shape[2])
         for heads, rows, seen in _tiles(query, key, causal):
             output[heads, rows] = _weights(query, key, (heads, rows, seen), causal) @ value[heads, seen]
-        ctx.save_for_backward(query, key, value)
-        ctx.causal = causal
         return output
 
     @staticmethod
