@@ -46,8 +46,9 @@ class Features:
         self._key = self._fingerprint() if cache.enabled and self.frozen else ""
         self._decoded = WeakValueDictionary[str, Media]()  # What the packs in flight hold.
         self._spare: tuple[Spool[Tensor], dict[str, int]] | None = None
-        # One tile at a time stays in a CPU's cache.
+        # One tile at a time stays in a CPU's cache, but AMX is a fifth faster on two.
         self._at_once = 64 if device.type == "cuda" else 1
+        self._in_pairs = device.type == "cpu" and dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
 
     def load(self, items: list[Item]) -> list[Media]:
         """The host's share of the work, which may run in the background."""
@@ -144,10 +145,17 @@ class Features:
 
     def _in_parts(self, stage: Stage, hidden: Tensor, sizes: list[int], grids: list[Grid]) -> Tensor:
         if not (stage.whole_pictures or stage.gives_slots):
+            if self._in_pairs and stage.attention_width:
+                return torch.cat([self._pair(stage, tiles) for tiles in hidden.split(2)])
             return torch.cat([stage.run(tiles, []) for tiles in hidden.split(self._at_once)])
         parts = [slice(start, start + self._at_once) for start in range(0, len(sizes), self._at_once)]
         pieces = zip(hidden.split([sum(sizes[part]) for part in parts]), parts, strict=True)
         return torch.cat([stage.run(tiles, grids[part]) for tiles, part in pieces])
+
+    def _pair(self, stage: Stage, tiles: Tensor) -> Tensor:
+        """A kernel's rounding depends on its shape, so a tile for the cache is doubled if it has no partner."""
+        is_cached = self._cache.enabled and stage in self.frozen
+        return stage.run(tiles.expand(2, *tiles.shape[1:]) if is_cached else tiles, [])[: len(tiles)]
 
     def _fingerprint(self) -> str:
         weights = hashlib.sha256()

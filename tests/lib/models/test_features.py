@@ -78,3 +78,17 @@ def test_a_frozen_bfloat16_encoder_gives_what_the_stock_modules_give(project):
     stock = Reference(project.model).model.get_image_features(torch.stack([item.tensor for item in media]))
     expected = torch.cat(stock.pooler_output)
     assert (model.sight.embed(media) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_tiles_in_pairs_get_the_same_bits_whatever_their_partner(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    embeddings, seen = [], set()
+    for at_once in (1, 3):
+        run = project.open("objective.kind=sft", "model.dtype=bfloat16", f"cache.path={tmp_path}/{at_once}")
+        model = load(run)
+        model.network.model.vision_model.register_forward_hook(lambda _, inputs, output: seen.add(len(inputs[0])))
+        pictures = {picture.digest: picture for sample in samples_of(run) for picture in sample.pictures}
+        media = model.sight.load(list(pictures.values()))
+        embeddings.append(torch.cat([model.sight.embed(media[n : n + at_once]) for n in range(0, 3, at_once)]))
+    assert torch.equal(*embeddings)
+    assert seen == {2}

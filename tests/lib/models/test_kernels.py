@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -21,14 +22,22 @@ def assert_same(ours, theirs, inputs):
     torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (ours, theirs)))
 
 
-@pytest.mark.parametrize("heads", [1, 3, 4])
-def test_tiled_attention_equals_torchs(heads):
+@pytest.fixture(scope="module", params=[False, True], ids=["plain", "amx"])
+def either_cpu(request):
+    with patch("torch.cpu._is_amx_tile_supported", return_value=request.param):
+        yield
+
+
+@pytest.mark.usefixtures("either_cpu")
+@pytest.mark.parametrize(("heads", "queries"), [(1, 50), (3, 7), (4, 50)])
+def test_tiled_attention_equals_torchs(heads, queries):
     torch.manual_seed(heads)
-    inputs = [torch.randn(2, heads, 50, 8, requires_grad=True) for _ in range(3)]
+    inputs = [torch.randn(2, heads, length, 8, requires_grad=True) for length in (queries, 50, 50)]
     ours = tiled_attention(*(each.transpose(1, 2) for each in inputs), scale=1)
     assert_same(ours, scaled_dot_product_attention(*inputs, scale=1).transpose(1, 2), inputs)
 
 
+@pytest.mark.usefixtures("either_cpu")
 @given(st.lists(st.integers(1, 300) | st.sampled_from([16, 128, 129, 256]), min_size=1, max_size=6), st.integers(1, 3))
 def test_causal_batches_equal_torchs_attention_on_each_sequence(lengths, group):
     torch.manual_seed(0)
