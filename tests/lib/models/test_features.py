@@ -43,7 +43,8 @@ def test_each_distinct_picture_is_encoded_once_even_across_packs(project):
     assert step(project)[2] == 0
 
 
-def test_other_weights_preprocessing_or_precision_get_no_hits(project, tmp_path):
+def test_other_weights_preprocessing_or_precision_get_no_hits(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)  # There, an odd tile is doubled.
     step(project)
     other = save_random_model(tmp_path / "other", seed=5)
     for setting in (f"model.path={other}", "model.processor.image_mean=[0, 0, 0]", "model.dtype=bfloat16"):
