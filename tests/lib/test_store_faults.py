@@ -81,10 +81,9 @@ def test_a_long_outage_ends_in_a_restartable_error(proxy, bucket, monkeypatch):
 
 def test_unfinished_uploads_are_discarded_by_their_folder(bucket):
     client, name = s3_client.connect().client, bucket.removeprefix("s3://")
-    for key in ("run/old/a", "run/new/a", "other/old/a"):
+    keys = ["run/old/a", "run/new/a", "other/old/a"]
+    for key in keys:
         client.create_multipart_upload(Bucket=name, Key=key)
     locate(f"{bucket}/run").discard_unfinished(lambda folder: folder.name == "old")
-    assert {upload["Key"] for upload in client.list_multipart_uploads(Bucket=name)["Uploads"]} == {
-        "run/new/a",
-        "other/old/a",
-    }
+    # Without a prefix, MinIO also lists those of other buckets.
+    assert [key for key in keys if client.list_multipart_uploads(Bucket=name, Prefix=key).get("Uploads")] == keys[1:]
