@@ -18,7 +18,9 @@ from stillhouse.models.hardware import native_precision, pick_device
 from stillhouse.models.weights import read_shapes
 from stillhouse.store import LocalPath
 
-HEADING = "| Work | Peer | Stillhouse | Ratio | Target | Peer and ours |\n|---|---|---|---|---|---|"
+HEADING = "| Work | Peer | Stillhouse | Ratio | Targets | Peer and ours |\n|---|---|---|---|---|---|"
+Targets = tuple[float, ...]
+"""The least ratio that is acceptable, and then the one aimed at."""
 
 
 @dataclass(frozen=True)
@@ -27,16 +29,16 @@ class Line:
     peer: str
     ours: str
     ratio: float
-    target: float | None
+    targets: Targets
     agreement: str = ""
 
     def __str__(self) -> str:
-        verdict = f"{self.target:.3g}x, {'met' if self.ratio >= self.target else 'MISSED'}" if self.target else ""
+        verdict = ", ".join(f"{target:.3g}x {'met' if self.ratio >= target else 'MISSED'}" for target in self.targets)
         return f"| {self.work} | {self.peer} | {self.ours} | {self.ratio:.2f}x | {verdict} | {self.agreement} |"
 
 
-def timed(work: str, peer: Cost, ours: Cost, target: float | None, agreement: str = "") -> Line:
-    return Line(work, str(peer), str(ours), peer.seconds / ours.seconds, target, agreement)
+def timed(work: str, peer: Cost, ours: Cost, targets: Targets, agreement: str = "") -> Line:
+    return Line(work, str(peer), str(ours), peer.seconds / ours.seconds, targets, agreement)
 
 
 class Bench:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from safetensors.numpy import load_file
 
 from benchmarks import workloads
-from benchmarks.bench import HEADING, Bench, Line, read_lines, timed, trained_parameters
+from benchmarks.bench import HEADING, Bench, Line, Targets, read_lines, timed, trained_parameters
 from benchmarks.measure import measure
 from stillhouse.recipe import load_recipe
 from stillhouse.runs.run import Run
@@ -37,26 +37,26 @@ class Suite(Bench):
 
 def one_epoch(bench: Suite) -> Iterator[Line]:
     peer, ours, agreement = bench.fine_tune(bench.rows, "epochs=1", cache=(cache := bench.folder()))
-    yield timed("Fine-tune, 1 epoch", peer, ours, 2.2, agreement)
+    yield timed("Fine-tune, 1 epoch", peer, ours, (2.2, 3), agreement)
     memory = (f"{cost.gigabytes:.2f} GB" for cost in (peer, ours))
-    yield Line("Peak memory of that", *memory, peer.gigabytes / ours.gigabytes, 1)
+    yield Line("Peak memory of that", *memory, peer.gigabytes / ours.gigabytes, (1, 1.5))
     warm = bench.ours("train", bench.file(bench.rows), store=bench.folder(), cache=cache)
-    yield timed("Fine-tune, 1 epoch, warm cache", peer, warm, None)
+    yield timed("Fine-tune, 1 epoch, warm cache", peer, warm, ())
 
 
 def three_epochs(bench: Suite) -> Iterator[Line]:
     peer, ours, agreement = bench.fine_tune(bench.rows, "epochs=3")
-    yield timed("Fine-tune, 3 epochs", peer, ours, 4, agreement)
+    yield timed("Fine-tune, 3 epochs", peer, ours, (4, 6), agreement)
 
 
 def no_repeats(bench: Suite) -> Iterator[Line]:
     peer, ours, agreement = bench.fine_tune(bench.distinct, "epochs=1")
-    yield timed("Fine-tune, 1 epoch, no picture repeats", peer, ours, None, agreement)
+    yield timed("Fine-tune, 1 epoch, no picture repeats", peer, ours, (), agreement)
 
 
 def encoder(bench: Suite) -> Iterator[Line]:
     peer, ours, agreement = bench.fine_tune(bench.rows, "epochs=1", encoder=True)
-    yield timed("Fine-tune, encoder trainable", peer, ours, 1.2, agreement)
+    yield timed("Fine-tune, encoder trainable", peer, ours, (1.2, 1.7), agreement)
 
 
 def collect(bench: Suite) -> Iterator[Line]:
@@ -69,10 +69,10 @@ def collect(bench: Suite) -> Iterator[Line]:
     theirs = load_file(output / "traces.safetensors")["weights"].astype(float)
     if len(weights) != len(theirs):
         sys.exit(f"The two sides scored {len(theirs)} and {len(weights)} tokens.")
-    yield timed("Collect", peer, ours, 2.2, f"mean sensitivity {theirs.mean():.4f} and {weights.mean():.4f}")
+    yield timed("Collect", peer, ours, (2.2, 3), f"mean sensitivity {theirs.mean():.4f} and {weights.mean():.4f}")
     size = sum(shard.stat().st_size for shard in shards) / len(weights)
     sizes = f"{DISTILLKIT_BYTES} bytes (quoted)", f"{size:.1f} bytes"
-    yield Line("Trace size, a token", *sizes, DISTILLKIT_BYTES / size, DISTILLKIT_BYTES / 110)
+    yield Line("Trace size, a token", *sizes, DISTILLKIT_BYTES / size, (DISTILLKIT_BYTES / 110, DISTILLKIT_BYTES / 100))
 
 
 def evaluate(bench: Suite) -> Iterator[Line]:
@@ -86,10 +86,10 @@ def evaluate(bench: Suite) -> Iterator[Line]:
         for role, outputs in json.loads((output / "outputs.json").read_text()).items()
         for theirs, line in zip(outputs, predictions, strict=True)
     ]
-    yield timed("Evaluate, base and trained", peer, ours, 1.5, f"same first word in {np.mean(same):.0%}")
+    yield timed("Evaluate, base and trained", peer, ours, (1.5, 2.5), f"same first word in {np.mean(same):.0%}")
 
 
-def _on_policy(bench: Suite, rows: workloads.Rows, tokens: int, target: float | None) -> Line:
+def _on_policy(bench: Suite, rows: workloads.Rows, tokens: int, targets: Targets) -> Line:
     output, store = bench.folder(), bench.folder()
     ordered = bench.file(workloads.in_training_order(rows))
     peer = measure("benchmarks.peers.on_policy", bench.model, ordered, output, str(tokens))
@@ -101,32 +101,34 @@ def _on_policy(bench: Suite, rows: workloads.Rows, tokens: int, target: float | 
     if work != (theirs["lengths"], theirs["parameters"]):
         sys.exit(f"The two sides do not do the same work: {theirs} and {work}.")
     agreement = f"first loss {theirs['losses'][0]:.4f} and {lines[0]['loss']:.4f}"
-    return timed(f"On-policy, {tokens} new tokens, {len(rows)} rows", peer, ours, target, agreement)
+    return timed(f"On-policy, {tokens} new tokens, {len(rows)} rows", peer, ours, targets, agreement)
 
 
 def on_policy(bench: Suite) -> Iterator[Line]:
-    yield _on_policy(bench, bench.rows, 32, 3.5)
+    yield _on_policy(bench, bench.rows, 32, (3.5, 5))
 
 
 def on_policy_long(bench: Suite) -> Iterator[Line]:
-    yield _on_policy(bench, bench.rows[: len(bench.rows) // 4], 256, None)
+    yield _on_policy(bench, bench.rows[: len(bench.rows) // 4], 256, ())
 
 
-def _contrastive(bench: Suite, epochs: int, target: float) -> Line:
+def _contrastive(bench: Suite, epochs: int, targets: Targets) -> Line:
     rows, output, store = pq.read_table(bench.pairs).to_pylist()[: len(bench.rows)], bench.folder(), bench.folder()
     ordered = bench.file(workloads.in_training_order(rows))
     peer = measure("benchmarks.peers.contrastive", bench.model, ordered, output, f"--epochs={epochs}")
     source = f"data.train={{path: {bench.file(rows)}, columns: {{query: caption, target: image}}}}"
     ours = bench.ours("train", ordered, source, "objective.kind=contrastive", f"train.epochs={epochs}", store=store)
-    return timed(f"Contrastive, {epochs} epoch{'s' * (epochs > 1)}", peer, ours, target, bench.agreement(output, store))
+    return timed(
+        f"Contrastive, {epochs} epoch{'s' * (epochs > 1)}", peer, ours, targets, bench.agreement(output, store)
+    )
 
 
 def contrastive(bench: Suite) -> Iterator[Line]:
-    yield _contrastive(bench, 1, 2)
+    yield _contrastive(bench, 1, (2, 3))
 
 
 def contrastive_three_epochs(bench: Suite) -> Iterator[Line]:
-    yield _contrastive(bench, 3, 4)
+    yield _contrastive(bench, 3, (4, 6))
 
 
 def hearing(bench: Suite) -> Iterator[Line]:
@@ -137,7 +139,7 @@ def hearing(bench: Suite) -> Iterator[Line]:
     settings = [f"data.train={{path: {bench.file(rows)}, columns: {{answer: text}}, prompt: '{question}'}}"]
     settings += [f"model.audio.encoder={encoder}", "model.freeze=[vision, audio, projector, language]", "model.lora="]
     ours = bench.ours("train", ordered, *settings, "train.epochs=3", "train.lr=0.001", store=store)
-    yield timed(f"Audio, 3 epochs, {len(rows)} clips", peer, ours, 2, bench.agreement(output, store))
+    yield timed(f"Audio, 3 epochs, {len(rows)} clips", peer, ours, (2,), bench.agreement(output, store))
 
 
 def policy(bench: Suite) -> Iterator[Line]:
@@ -149,12 +151,12 @@ def policy(bench: Suite) -> Iterator[Line]:
     samples = 3 * len(Run(load_recipe(recipe)).train_data)
     rates = f"{samples / peer.seconds:.2f} and {samples / ours.seconds:.2f} samples a second"
     yield timed(
-        f"Policy, 3 epochs of {samples // 3} frames", peer, ours, 2, f"{rates}, {bench.agreement(output, store)}"
+        f"Policy, 3 epochs of {samples // 3} frames", peer, ours, (2,), f"{rates}, {bench.agreement(output, store)}"
     )
     measure("benchmarks.peers.policy", recipe, output, "--latency")
     measure("benchmarks.latency", recipe, store / "result.json")
     seconds = [json.loads((side / "result.json").read_text())["seconds"] for side in (output, store)]
-    yield Line("One chunk of actions", *(f"{each:.3f} s" for each in seconds), seconds[0] / seconds[1], None)
+    yield Line("One chunk of actions", *(f"{each:.3f} s" for each in seconds), seconds[0] / seconds[1], ())
 
 
 CASES: dict[str, Callable[[Suite], Iterator[Line]]] = {

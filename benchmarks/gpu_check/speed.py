@@ -59,7 +59,7 @@ def measure_speed(scratch: Path, shape: str, batch: int, count: int, with_peer: 
     peer, output = bench.peer(rows)
     theirs, (ours, seconds, memory) = json.loads((output / "result.json").read_text()), costs["cold cache"]
     steps, peaks = (theirs["seconds"], seconds), (theirs["device_bytes"] / 1e9, memory / 1e9)
-    print(HEADING, timed("Cold cache", peer, ours, 2, bench.agreement(output, store)), sep="\n")
-    print(Line("Its steps alone", *(f"{each:.1f} s" for each in steps), steps[0] / steps[1], None))
-    print(Line("Peak memory on the device", *(f"{each:.1f} GB" for each in peaks), peaks[0] / peaks[1], None))
-    print(timed("Warm cache", peer, costs["warm cache"][0], None))
+    print(HEADING, timed("Cold cache", peer, ours, (2,), bench.agreement(output, store)), sep="\n")
+    print(Line("Its steps alone", *(f"{each:.1f} s" for each in steps), steps[0] / steps[1], ()))
+    print(Line("Peak memory on the device", *(f"{each:.1f} GB" for each in peaks), peaks[0] / peaks[1], ()))
+    print(timed("Warm cache", peer, costs["warm cache"][0], ()))
