@@ -6,7 +6,7 @@ BIN := .venv/bin
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Stillhouse needs Python 3.11 or newer: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15) and "Stillhouse needs Python 3.15 or newer: make PYTHON=python3.15")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@
@@ -21,7 +21,7 @@ demo: install
 docs: install
 	$(BIN)/python docs/recipe.py > docs/recipe.md
 
-# BUILDER is docker or buildah. BASE is any Debian-like image with Python 3.11 and venv.
+# BUILDER is docker or buildah. BASE is any Debian-like image with Python 3.15 and venv.
 images:
 	images/build.sh
 

@@ -1,5 +1,5 @@
 # What the three jobs share. torch's wheels bring CUDA's libraries, so it runs on GPUs and on CPUs.
-ARG BASE=docker.io/library/python:3.11.11-slim-bookworm
+ARG BASE=docker.io/library/python:3.15.1-slim-trixie
 FROM ${BASE}
 
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 HOME=/tmp USER=stillhouse \

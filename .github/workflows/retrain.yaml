@@ -28,7 +28,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: "3.15"
       - uses: docker/login-action@v3
         with:
           registry: ${{ vars.REGISTRY_HOST }}
