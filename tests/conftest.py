@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import uuid
@@ -19,6 +20,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 quieten_libraries()
 gc.freeze()  # Each model that is loaded collects garbage first, which would search all the imports.
+atexit.register(gc.unfreeze)  # Or Triton reports them as leaks.
 
 
 def pytest_addoption(parser):

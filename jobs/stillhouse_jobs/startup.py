@@ -1,5 +1,6 @@
 """From a command to a running job: in this process, as a launcher of ranks, or as one of those ranks."""
 
+import atexit
 import gc
 import os
 import pkgutil
@@ -48,6 +49,7 @@ def start(job: str, recipe: Recipe, nproc: str | None, *arguments: object) -> No
 
 def load_libraries() -> None:
     """Import torch and transformers, and set them up for a process that is ours alone."""
+    atexit.register(_close_the_log)  # Before the libraries register theirs, so it runs after them.
     gc.disable()  # What the imports make lives for good, so searching it for garbage only slows the start.
     with signals.deferred():  # An exception inside torch's import can abort the process.
         import stillhouse.runs.run  # noqa: F401
@@ -58,6 +60,11 @@ def load_libraries() -> None:
     gc.enable()
     quieten_libraries()
     tune_process()
+
+
+def _close_the_log() -> None:
+    """As the interpreter ends, Triton would report its frozen objects as leaks. Collecting them takes seconds."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def open_run(recipe: Recipe, team: "Team | None" = None) -> "Run":

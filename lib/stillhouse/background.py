@@ -6,17 +6,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 WORKERS = min(16, os.cpu_count() or 1)
 READERS = WORKERS + 2
 """Threads that read rows also wait: for files, for each other and for the interpreter lock."""
 
 
-def ahead(work: Callable[[T], R], items: Iterable[T], depth: int = 1, workers: int = 1) -> Iterator[R]:
+def ahead[T, R](work: Callable[[T], R], items: Iterable[T], depth: int = 1, workers: int = 1) -> Iterator[R]:
     """`map` in threads. It starts at once and keeps at most `depth` results waiting."""
     pool = ThreadPoolExecutor(workers)
     source = iter(items)
@@ -33,12 +29,12 @@ def ahead(work: Callable[[T], R], items: Iterable[T], depth: int = 1, workers: i
     return results()
 
 
-def parallel(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def parallel[T, R](work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`map` over every core, for work that releases the interpreter lock."""
     return ahead(work, items, depth=2 * WORKERS, workers=WORKERS)
 
 
-def prefetch(items: Iterable[T]) -> Iterator[T]:
+def prefetch[T](items: Iterable[T]) -> Iterator[T]:
     """Advance an iterator in a thread, one item ahead. The items must not be None."""
     source = iter(items)
     for item in ahead(lambda _: next(source, None), iter(int, 1)):
@@ -53,7 +49,7 @@ class Waiting:
     def __init__(self) -> None:
         self.seconds = 0.0
 
-    def timed(self, items: Iterable[T]) -> Iterator[T]:
+    def timed[T](self, items: Iterable[T]) -> Iterator[T]:
         start = time.monotonic()
         for item in items:
             self.seconds += time.monotonic() - start

@@ -68,6 +68,7 @@ def test_a_mix_and_a_held_out_share_go_through_every_job(project):
     project.write("more.parquet", plain_rows(20, first=20))
     sources = "[{path: train.jsonl, weight: 3}, {path: more.parquet, weight: 1}]"
     settings = [f"data={{train: {sources}, eval: 0.3, one_source_per_batch: true}}", "train.epochs=1"]
+    settings.append("train.batch_size=1")  # Enough steps for the weights to show, whichever rows are held out.
     checked = project("check", *settings)
     assert "Overlap between data.train and data.eval: none." in checked
     project("run", *settings)

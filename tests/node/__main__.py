@@ -33,9 +33,10 @@ def run(*command):
 
 
 def build_images():
-    """On a base made from Debian's packages, so that no registry is needed."""
+    """On a base made from Debian's packages and this Python, so that no registry is needed."""
     if subprocess.run(["buildah", "inspect", "localhost/debian"], capture_output=True, check=False).returncode:
-        packages = "--include=python3,python3-venv,ca-certificates"
+        # Debian's own Python is too old, but it brings the libraries that any build needs.
+        packages = "--include=python3,ca-certificates"
         run("mmdebstrap", "--quiet", "--variant=minbase", packages, "bookworm", FOLDER / "debian.tar")
         for name, content, target in [
             ("debian", FOLDER / "debian.tar", "/"),
@@ -43,9 +44,11 @@ def build_images():
         ]:
             container = run("buildah", "from", "scratch")
             run("buildah", "add", container, content, target)
-            run("buildah", "config", "--env", "PATH=/usr/sbin:/usr/bin", container)
+            run("buildah", "config", "--env", "PATH=/usr/local/bin:/usr/sbin:/usr/bin", container)
             if name == "pause":
                 run("buildah", "config", "--entrypoint", '["/p", "-P"]', container)
+            else:
+                run("buildah", "add", container, Path(sys.base_prefix).resolve(), "/usr/local")
             run("buildah", "commit", "--quiet", "--rm", container, f"localhost/{name}")
     certificates = "/etc/ssl/certs/ca-certificates.crt"  # A package mirror may have its own authority.
     flags = f"--pull-never --isolation chroot -v {certificates}:{certificates}:ro"

@@ -137,6 +137,8 @@ def _judge(file: DataFile, inspector: Inspector, row: Row) -> _Verdict:
         facts = facts_of(sample, inspector.inspect(sample))
     except RowError as error:
         reason = str(error)
+    except RecursionError:
+        reason = "A cell is nested too deeply."
     columns = tuple(row[1]) if isinstance(row[1], dict) and not isinstance(file.table, LeRobot) else ()
     refers = any(item.path for item in sample.media)
     questions, marks = [turn.text for turn in sample.turns if turn.role == "user"], {}

@@ -57,7 +57,7 @@ class Places:
 def from_base64(text: str) -> bytes:
     """In either alphabet, with or without its padding."""
     try:
-        return base64.urlsafe_b64decode(text + "==")
+        return base64.b64decode(text.replace("-", "+").replace("_", "/") + "==")
     except (binascii.Error, ValueError) as error:
         raise RowError(f"A cell's base64 is damaged: {error}. A spreadsheet cuts cells that are long.") from error
 

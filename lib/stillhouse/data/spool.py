@@ -5,12 +5,9 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
-class Spool(Generic[T]):
+class Spool[T]:
     """The file has no name and ends with the process, so only this object ever reads its pickles."""
 
     def __init__(self) -> None:

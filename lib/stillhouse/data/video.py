@@ -5,7 +5,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import Image
 
@@ -16,8 +16,6 @@ from stillhouse.digests import bytes_digest
 from stillhouse.errors import RowError
 from stillhouse.store import StorePath
 
-T = TypeVar("T")
-
 MAX_SECONDS = 3600
 MAX_FRAME_PIXELS = 4 * MAX_PIXELS
 """Of all frames that are taken from one video."""
@@ -25,7 +23,7 @@ MAX_FRAME_PIXELS = 4 * MAX_PIXELS
 CONTAINERS = {"format_whitelist": "mov,matroska,avi,gif", "protocol_whitelist": "none"}
 
 
-def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
+def evenly_spaced[T](items: Sequence[T], count: int) -> list[T]:
     """From the first to the last, with repeats if there are too few. A single one is the middle one."""
     if count == 1 or not items:
         return list(items[len(items) // 2 :][:1])

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stillhouse.models.family import Family, Network
 from stillhouse.models.model import Model
-from stillhouse.models.placement import Placement, T
+from stillhouse.models.placement import Placement
 from stillhouse.ranks import signals
 from stillhouse.ranks.group import Group
 
@@ -34,7 +34,7 @@ class Spread(Placement):
             raise AbandonedError
         return work()
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         return self.group.exchange([value] * self.group.size)
 
     def gather_rows(self, rows: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class Spread(Placement):
         """From sums over this rank's part of the weights to sums over the model."""
         return np.array(values)
 
-    def apart(self, work: Callable[[], T], gathered: bool = True) -> T:
+    def apart[T](self, work: Callable[[], T], gathered: bool = True) -> T:
         """A stop on any rank abandons it on all."""
         results = []
         with suppress(AbandonedError), self._gathered() if gathered else nullcontext():

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -29,8 +29,6 @@ from stillhouse.errors import StillhouseError
 from stillhouse.ranks.group import Group
 from stillhouse.store import StorePath
 from stillhouse.store.documents import DamagedError
-
-T = TypeVar("T")
 
 _MAX_HEADER_BYTES = 100_000_000
 
@@ -69,10 +67,10 @@ class _Unused:
     def reset(self, checkpoint_id: Any = None) -> None:
         pass
 
-    def prepare_local_plan(self, plan: T) -> T:
+    def prepare_local_plan[T](self, plan: T) -> T:
         return plan
 
-    def prepare_global_plan(self, plans: T) -> T:
+    def prepare_global_plan[T](self, plans: T) -> T:
         return plans
 
     @classmethod
@@ -185,7 +183,7 @@ class StateReader(_Unused, dcp.StorageReader):
         list(parallel(lambda name: fetch(self._folder, name, self._digests[name], self._scratch), wanted))
 
 
-def _done(value: T) -> Future[T]:
+def _done[T](value: T) -> Future[T]:
     future = Future[T]()
     future.set_result(value)
     return future

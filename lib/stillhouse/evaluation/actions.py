@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from operator import add
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stillhouse.data.robots.motion import Motion, Values, spans
 from stillhouse.data.sample import Sample
@@ -33,14 +35,14 @@ def grade(sample: Sample, results: Mapping[str, Acted]) -> Graded:
     return Graded(sample, {"robot": motion.robot, "instruction": sample.turns[0].text, "reference": recorded}, marks)
 
 
-def _sums(predicted: Values, truth: Values, motion: Motion) -> Sums:
+def _sums(predicted: NDArray[Any], truth: Values, motion: Motion) -> Sums:
     errors, groups = np.abs(predicted - truth), spans(motion.body.action)
     sums: Sums = {}
     for ending, at in {"": slice(None), **{f"/{name}": at for name, at in groups.items() if name != "action"}}.items():
         known = ~np.isnan(errors[:, at])
         if not (steps := known.any(axis=1)).any():
             continue
-        figures: Sums = {"action_l1": (np.nansum(errors[:, at]), known.sum())}
+        figures: dict[str, tuple[Any, Any]] = {"action_l1": (np.nansum(errors[:, at]), known.sum())}
         figures["action_mse"] = np.nansum(errors[:, at] ** 2), known.sum()
         worst = np.nanmax(errors[steps, at], axis=1)
         figures |= {f"action_within_{limit}": ((worst < limit).sum(), len(worst)) for limit in _THRESHOLDS}

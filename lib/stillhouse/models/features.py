@@ -21,7 +21,6 @@ from stillhouse.models.flops import StageFlops
 from stillhouse.models.hardware import to_device
 from stillhouse.models.onednn import prepack
 from stillhouse.models.senses import Sense
-from stillhouse.models.sequence import Item
 from stillhouse.telemetry import metrics
 
 
@@ -50,7 +49,7 @@ class Features:
         self._at_once = 64 if device.type == "cuda" else 1
         self._in_pairs = device.type == "cpu" and dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
 
-    def load(self, items: list[Item]) -> list[Media]:
+    def load[Item: (Picture, Clip)](self, items: list[Item]) -> list[Media]:
         """The host's share of the work, which may run in the background."""
         return list(parallel(self._load, items))
 

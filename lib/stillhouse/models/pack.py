@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from stillhouse.data.audio import Clip
+from stillhouse.data.images import Picture
 from stillhouse.models.attention import Block
 from stillhouse.models.family import Family
 from stillhouse.models.features import Features, Media
-from stillhouse.models.sequence import Indices, Item, Sequence, Slots
-
-T = TypeVar("T")
+from stillhouse.models.sequence import Indices, Sequence, Slots
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,9 @@ def make_pack(sequences: list[Sequence], family: Family, sight: Features, hearin
     )
 
 
-def filling(starts: Indices, of_sequences: list[tuple[Slots[Item], ...]], features: Features) -> Filling:
+def filling[Item: (Picture, Clip)](
+    starts: Indices, of_sequences: list[tuple[Slots[Item], ...]], features: Features
+) -> Filling:
     items, first_rows, slots, rows, count = [], dict[str, int](), [], [], 0
     for start, groups in zip(starts, of_sequences, strict=True):
         for group in groups:
@@ -81,7 +82,7 @@ def _joined(arrays: Iterable[Indices]) -> Tensor:
     return torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *arrays]))
 
 
-def split_evenly(sequences: list[T], cost: Callable[[T], int], budget: int) -> list[list[T]]:
+def split_evenly[T](sequences: list[T], cost: Callable[[T], int], budget: int) -> list[list[T]]:
     """Groups of similar cost within the budget, in order. A sequence that exceeds it goes alone."""
     costs = list(map(cost, sequences))
     fair_share = sum(costs) / max(1, -(-sum(costs) // budget))

@@ -1,7 +1,7 @@
 """Where a trainable model's weights lie. The engine's ways of spreading a model over ranks extend this."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,6 @@ from stillhouse.models.family import Family, Network
 
 if TYPE_CHECKING:
     from stillhouse.models.model import Model
-
-T = TypeVar("T")
 
 
 class Placement:
@@ -41,11 +39,11 @@ class Placement:
     def even_out(self, model: "Model") -> None:
         """After the last of a run of passes, of which ranks may have different numbers."""
 
-    def apart(self, work: Callable[[], T], gathered: bool = True) -> T:
+    def apart[T](self, work: Callable[[], T], gathered: bool = True) -> T:
         """Passes after which all ranks meet. `gathered` gives the whole model, for any number without gradients."""
         return work()
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's, in order."""
         return [value]
 

@@ -1,7 +1,6 @@
 """A rendered sample: what a model reads, and where it is scored."""
 
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +9,10 @@ from stillhouse.data.audio import Clip
 from stillhouse.data.images import Picture
 
 Indices = NDArray[np.int64]
-Item = TypeVar("Item", Picture, Clip)
 
 
 @dataclass(frozen=True)
-class Slots(Generic[Item]):
+class Slots[Item: (Picture, Clip)]:
     """The positions that the embeddings of one picture or one clip fill."""
 
     item: Item

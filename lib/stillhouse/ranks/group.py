@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Sequence
 from datetime import timedelta
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +12,6 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from stillhouse.ranks.team import Team
-
-T = TypeVar("T")
 
 TIMEOUT = timedelta(hours=6)
 """Heartbeats find a dead rank. This only has to outlast a slow one, such as an upload through an outage."""
@@ -45,7 +43,7 @@ class Group:
     def any(self, value: bool) -> bool:
         return bool(self.table([value]).any())
 
-    def exchange(self, parcels: list[T]) -> list[T]:
+    def exchange[T](self, parcels: list[T]) -> list[T]:
         """Send one parcel to each rank, and return the one from each."""
         if not self.handle:
             return parcels

@@ -8,13 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from stillhouse.ranks.board import Board
-
-T = TypeVar("T")
 
 
 class Team:
@@ -33,7 +31,7 @@ class Team:
         self._rounds = count()
         self._counts = Counter[str]()
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, by way of JSON."""
         if not self._board:
             return [value]
@@ -44,7 +42,7 @@ class Team:
     def meet(self) -> None:
         self.gather(None)
 
-    def decide(self, choose: Callable[[], T]) -> T:
+    def decide[T](self, choose: Callable[[], T]) -> T:
         """Rank 0's answer, for all: the store may change between two ranks' looks. `choose` must not use the team."""
         answers: list[Any] = self.gather(choose() if self.leads else None)
         return answers[0]

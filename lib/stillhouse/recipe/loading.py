@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -16,8 +16,6 @@ from stillhouse.recipe.data import HUB, Source
 from stillhouse.recipe.mimicit import listed_sources
 from stillhouse.recipe.schema import Recipe
 from stillhouse.recipe.section import Section
-
-S = TypeVar("S", bound=Section)
 
 
 class _Loader(yaml.SafeLoader):
@@ -52,7 +50,7 @@ def parse_recipe(values: dict[str, Any], origin: str) -> Recipe:
     return _validated(Recipe, _without_nulls(values), origin)
 
 
-def _validated(section: type[S], values: dict[str, Any], origin: str) -> S:
+def _validated[S: Section](section: type[S], values: dict[str, Any], origin: str) -> S:
     try:
         return section.model_validate(values)
     except ValidationError as error:

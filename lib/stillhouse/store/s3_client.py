@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 import boto3
 from boto3.exceptions import Boto3Error
@@ -18,8 +18,6 @@ from botocore.config import Config
 
 from stillhouse.errors import InputError, InterruptionError, MissingError
 from stillhouse.telemetry import metrics, warn
-
-T = TypeVar("T")
 
 CREDENTIALS = "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL, or the AWS profile."
 _PATIENCE = "STILLHOUSE_STORE_PATIENCE"
@@ -79,7 +77,7 @@ def connect() -> Connection:
     return connection
 
 
-def request(about: object, action: Callable[[Any], T]) -> T:
+def request[T](about: object, action: Callable[[Any], T]) -> T:
     """Boto3 repeats single requests for a few seconds. This repeats all of `action`, reading the reply included."""
     deadline = None
     for failures in count():

@@ -4,7 +4,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,8 +18,6 @@ from stillhouse.errors import InputError, MissingError
 from stillhouse.store import StorePath
 from stillhouse.store.documents import FORMAT_VERSION, DamagedError, check_version
 from stillhouse.telemetry import warn
-
-T = TypeVar("T")
 
 _SPOOLED_SHARDS = 2 * WINDOW_ROWS // BLOCK_ROWS
 WAY_OUT = "Run `stillhouse collect` with this recipe."
@@ -91,7 +89,7 @@ class Shards(ABC):
         return self.place / f"{block}.parquet"
 
 
-class SpooledRows(Generic[T]):
+class SpooledRows[T]:
     """Training picks rows from many shards at a time, so those wait on disk and not in memory."""
 
     def __init__(self, shards: Shards) -> None:

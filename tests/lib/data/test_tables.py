@@ -112,13 +112,27 @@ def test_an_item_that_is_no_row_fails_alone(tmp_path):
     assert [reason[:28] for reason in reasons(data)] == ["The row is not a JSON object"] * 2
 
 
+def test_a_file_of_endless_brackets_gets_a_message(tmp_path):
+    (tmp_path / "a.json").write_text("[" * 1_000_000)
+    with pytest.raises(InputError, match="nested too deeply"):
+        scan(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("column", ["question", "answer", "image", "messages", "notes"])
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}")])
+def test_a_cell_nested_deeper_than_python_recurses_costs_at_most_its_row(tmp_path, column, opening, closing):
+    good = '{"question": "q", "answer": "a"}'
+    (tmp_path / "a.jsonl").write_text(f'{good}\n{good[:-1]}, "{column}": {opening * 3000}1{closing * 3000}}}\n')
+    data = scan(tmp_path / "a.jsonl")
+    assert len(list(samples(data))) + len(reasons(data)) == 2
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.json", b'[\n{"a": 1}\n{"a": 2}]', "line 3 is not valid JSON: Expecting ','"),
         ("a.json", b'[{"a": 1},\n{"a": "cut', "line 2 is not valid JSON: Unterminated"),
         ("a.json", b"[{}] [{}]", "More follows"),
-        ("a.json", b"[" * 5000, "nested too deeply"),
         ("a.json", b'{"annotations": [{"question": "q", "answer": "a"}]}', "Its columns are: annotations"),
         ("a.json", b'[{"a": "' + b"x" * 20000 + b'"}]', "a row is longer than"),
         ("a.csv", b'question,answer\nq,"' + b"x\n" * 10000, "row 2 is longer than"),

@@ -144,7 +144,7 @@ def test_a_rank_that_runs_out_of_memory_starts_its_step_again_in_smaller_packs(p
     assert "[rank 1] Warning: Out of memory" in project.ranks(2, "train", *settings, hooks=hooks)
     torch.testing.assert_close(project.weights(), project.weights("roomy"), rtol=0, atol=2e-5)
 
-    monkeypatch.setattr(Model, "hidden", partial(run_out_of_memory_above, 0, None))
+    monkeypatch.setattr(Model, "hidden", partial(run_out_of_memory_above, 0))
     assert "train.activation_checkpointing" in project("train", *settings, "name=cramped", expect=1)
 
 

@@ -5,7 +5,6 @@ import io
 import json
 import math
 import re
-import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -30,8 +29,6 @@ MEDIA_FIELDS = (
 _FRAMES = 8
 _LONGEST_LITERAL = 1 << 20
 """Python's parser needs hundreds of times its input in memory."""
-_PARSING = threading.Lock()
-"""In Python 3.11, `ast` fails when two threads use it at once."""
 
 
 @dataclass(frozen=True)
@@ -184,7 +181,7 @@ def as_list(value: Any, openings: str = "[") -> list[Any]:
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
-            with _PARSING, suppress(ValueError, SyntaxError, TokenError, TypeError, RecursionError, MemoryError):
+            with suppress(ValueError, SyntaxError, TokenError, TypeError, RecursionError, MemoryError):
                 value = ast.literal_eval(_with_commas(value.strip())) if len(value) < _LONGEST_LITERAL else value
     return value if isinstance(value, list) else [value]
 

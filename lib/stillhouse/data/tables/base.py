@@ -4,12 +4,10 @@ import codecs
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from io import BufferedReader
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from stillhouse.errors import InputError, RowError
 from stillhouse.store import StorePath
-
-T = TypeVar("T")
 
 BLOCK_ROWS = 64
 MAX_ROW_BYTES = 256 << 20
@@ -57,7 +55,7 @@ def refuse_long(size: int, row: str) -> None:
         raise InputError(f"{row} is longer than {MAX_ROW_BYTES >> 20} MiB. Refer to large pictures by path.")
 
 
-def in_extents(records: Iterable[tuple[Extent, T]]) -> Iterator[tuple[Extent, list[T]]]:
+def in_extents[T](records: Iterable[tuple[Extent, T]]) -> Iterator[tuple[Extent, list[T]]]:
     """Joins the extents of single rows into those of a block, or of fewer rows where they are large."""
     first, batch = None, []
     for place, record in records:
