@@ -66,8 +66,8 @@ class Renderer:
             if turn.role == "assistant" and not turn.is_context:
                 prompt, before = self._spell(family.chat.text(messages[:number], True), expansions)
                 inside = spans[len(before) :][: sum(isinstance(part, Image) for part in turn.parts)]
-                places = [len(prompt), inside[-1][1] if inside else len(prompt)]
-                start, last = ends.searchsorted(places, side="right").tolist()
+                marks = [len(prompt), inside[-1][1] if inside else len(prompt)]
+                start, last = ends.searchsorted(marks, side="right").tolist()
                 closing = np.flatnonzero(ids[last:] == family.end_token)
                 if not text.startswith(prompt) or not closing.size:
                     raise RowError("The model's chat template does not mark off the assistant's turns.")
