@@ -1,6 +1,7 @@
 """From a model's files to its renderer, and on to a loaded `Model`."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
 from transformers.utils import logging
 
 from stillhouse.background import parallel
@@ -41,6 +43,7 @@ def quieten_libraries() -> None:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     disable_progress_bars()
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which Python reports as leaked when a rank ends.
 
 
 class Pretrained:
