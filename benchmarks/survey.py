@@ -14,7 +14,7 @@ import torch
 from benchmarks.bench import Bench, read_lines
 from benchmarks.compare import MODEL
 from benchmarks.workloads import Rows
-from stillhouse.models.hardware import peak_flops, pick_device
+from stillhouse.models.hardware import native_precision, peak_flops, pick_device
 
 
 class Data:
@@ -61,20 +61,21 @@ CASES = {
 }
 
 
-def timed(scratch: Path, data: Data, name: str, with_peer: bool) -> tuple[float, str]:
-    """The gap between our time and that of the arithmetic alone, and the table's line."""
+def timed(scratch: Path, data: Data, name: str, peak: float, with_peer: bool) -> tuple[float, str]:
+    """Our time over the peer's, or else over that of the arithmetic at its `peak`, and the table's line."""
     case = CASES[name]
     bench, rows = Bench(scratch, MODEL, case.batch), case.rows(data)[: case.large]
-    peak = max(peak_flops(pick_device(), getattr(torch, bench.dtype)) for _ in range(20))
     settings, store = [*case.ours, f"cluster.peak_tflops={peak / 1e12}"], bench.folder()
     small = bench.ours("train", bench.file(rows[:2]), *settings, store=bench.folder())
     large = bench.ours("train", bench.file(rows), *settings, store=store)
     floor = sum(line["mfu"] * line["seconds"] for line in read_lines(store / "runs/bench/metrics.jsonl"))
     cells = [name, f"{small.seconds:.1f} s", len(rows), large, f"{floor:.1f} s", f"{large.seconds / floor:.1f}x"]
+    other = floor
     if with_peer:
         peer, output = bench.peer(rows, *case.peer)
+        other = peer.seconds
         cells += [peer, f"{peer.seconds / large.seconds:.2f}x", bench.agreement(output, store)]
-    return large.seconds / floor, f"| {' | '.join(map(str, cells))} |"
+    return large.seconds / other, f"| {' | '.join(map(str, cells))} |"
 
 
 def main() -> None:
@@ -83,10 +84,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("STILLHOUSE_SHARED", "../shared"), "data"))
     parser.add_argument("--no-peer", action="store_true")
     options = parser.parse_args()
-    data, lines = Data(options.data), []
+    data, lines, device = Data(options.data), [], pick_device()
+    # The first second or so is slower, while the threads find their cores.
+    peak = max(peak_flops(device, getattr(torch, native_precision(device))) for _ in range(100))
     for name in options.cases:
         with tempfile.TemporaryDirectory() as scratch:
-            lines.append(timed(Path(scratch), data, name, not options.no_peer))
+            lines.append(timed(Path(scratch), data, name, peak, not options.no_peer))
         print(lines[-1][1], flush=True)
     print("\n| Case | 2 rows | Rows | Stillhouse | Floor | Gap | TRL | Ratio | TRL and ours |\n" + "|---" * 9 + "|")
     print("\n".join(line for _, line in sorted(lines, reverse=True)))
