@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 import torch
+from safetensors.torch import load_file
 
 from stillhouse.inference import Assistant
 from stillhouse.telemetry import printable
+from tests.support.families import BUILDERS
 from tests.support.rows import inline, pair_rows, png, sound, tone
 
 SFT = "objective.kind=sft"
@@ -117,6 +120,23 @@ def test_episodes_are_scored_by_task_and_track_and_held_out_whole(project, whisp
     run = project.open(*settings, "name=split", "data.eval=0.5")
     sides = [[sample.id[0] for sample in side.samples()] for side in (run.train_data, run.eval_data)]
     assert not set(sides[0]) & set(sides[1]) and sum(map(len, sides)) == 8
+
+
+def test_the_search_recipe_trains_every_part_at_its_own_rate(project, tmp_path):
+    BUILDERS["qwen2_5_omni"](model := tmp_path / "omni")
+    shutil.copy(Path(__file__).parents[2] / "jobs/recipes/audio-visual-search.yaml", project.recipe)
+    row = {"instruction": "find", "pose": [0, 0], "history_actions": [], "answers": ["rotate(90,0)"]}
+    media = ({"observations": [inline(png(n))], "audio_path": inline(sound(tone(n)))} for n in range(2))
+    project.write("train.jsonl", [row | each for each in media])
+    project("train", f"model.path={model}", "model.dtype=float32", "data.eval=train.jsonl")
+    [line] = project.lines("metrics.jsonl", "search")
+    assert line["group_lr"] == pytest.approx({"vision": 2e-6, "audio": 2e-6, "projector": 2e-6, "language": 1e-5})
+    before = {name.removeprefix("thinker."): w for name, w in load_file(model / "model.safetensors").items()}
+    after = {name.removeprefix("thinker."): w for name, w in project.weights("search").items()}
+    for part, rate in {"visual.blocks": 2e-6, "audio_tower.layers": 2e-6, "merger": 2e-6, "model.layers": 1e-5}.items():
+        # Adam's first step moves a weight by its rate.
+        moved = max((after[name] - before[name]).abs().max().item() for name in after if part in name)
+        assert moved == pytest.approx(rate, rel=0.1)
 
 
 def test_clips_are_retrieved_and_mined(project, ears):
