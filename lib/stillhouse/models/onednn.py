@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from transformers.activations import GELUTanh
 
 _ROWS_WHEN_SAMPLING = 64
+_MOST_FLOAT32_BYTES = 2 << 30
+"""A larger model may not fit beside its copy."""
 
 
 def prepack(module: nn.Module, rows: int) -> None:
@@ -32,19 +34,40 @@ def prepack(module: nn.Module, rows: int) -> None:
 
 
 @contextmanager
-def adapters_merged(module: nn.Module) -> Iterator[None]:
-    """Inside, each adapted layer is one product with the weight that the export would hold, where it was three."""
-    adapted: list[Any] = [layer for layer in module.modules() if isinstance(layer, lora.Linear)]
-    layers = [layer for layer in adapted if not layer.fan_in_fan_out and _has_kernel(layer.weight)]
+def prepacked_for_sampling(modules: list[nn.Module], dtype: torch.dtype) -> Iterator[None]:
+    """Inside, each linear layer of that type is one product, with a copy of the weight that the export would hold."""
+    layers = [layer for module in modules for layer in _linear_layers(module) if _samples_faster(layer.weight, dtype)]
+    if dtype == torch.float32 and sum(layer.weight.nbytes for layer in layers) > _MOST_FLOAT32_BYTES:
+        layers = []
     try:
         for layer in layers:
-            down, up = (matrix["default"].weight.detach().bfloat16() for matrix in (layer.lora_A, layer.lora_B))
-            weight = torch.addmm(layer.weight, up, down, alpha=layer.scaling["default"])
-            layer.forward = _kernel(weight, layer.bias, _ROWS_WHEN_SAMPLING)
+            layer.forward = _kernel(_merged(layer), layer.bias, _ROWS_WHEN_SAMPLING)
         yield
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
+
+
+def _linear_layers(module: Any) -> list[Any]:
+    if isinstance(module, lora.Linear):
+        return [] if module.fan_in_fan_out else [module]
+    if type(module) is nn.Linear:
+        return [module]
+    return [layer for child in module.children() for layer in _linear_layers(child)]
+
+
+def _merged(layer: Any) -> Tensor:
+    weight = layer.weight.detach()
+    if not isinstance(layer, lora.Linear):
+        return weight
+    down, up = (matrix["default"].weight.detach().to(weight.dtype) for matrix in (layer.lora_A, layer.lora_B))
+    return torch.addmm(weight, up, down, alpha=layer.scaling["default"])
+
+
+def _samples_faster(weight: Tensor, dtype: torch.dtype) -> bool:
+    """In float32, oneDNN is twice as fast as MKL on a few rows, and no faster on many."""
+    has_float32 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported() and weight.is_cpu
+    return weight.dtype == dtype and (has_float32 if dtype == torch.float32 else _has_kernel(weight))
 
 
 def _has_kernel(weight: Tensor) -> bool:
@@ -55,6 +78,6 @@ def _has_kernel(weight: Tensor) -> bool:
 def _kernel(weight: Tensor, bias: Tensor | None, rows: int, with_gelu: bool = False) -> Callable[[Tensor], Tensor]:
     operation, variant = ("gelu", "tanh") if with_gelu else ("none", "")
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-    kernel = torch.ops.mkldnn._linear_pointwise.default
+    kernel, dtype = torch.ops.mkldnn._linear_pointwise.default, weight.dtype
     # Under autocast, a layer may be handed float32.
-    return lambda hidden: kernel(hidden.bfloat16(), packed, bias, operation, [], variant)
+    return lambda hidden: kernel(hidden.to(dtype), packed, bias, operation, [], variant)

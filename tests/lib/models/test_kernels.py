@@ -61,15 +61,39 @@ def test_a_fused_norm_equals_transformers(family):
         torch.testing.assert_close(norm(hidden.detach()), theirs)
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="This CPU has no bfloat16 instructions.")
-def test_merged_adapters_give_pefts_merged_layer_and_then_leave_no_trace():
+def needs(instructions):
+    return pytest.mark.skipif(
+        not getattr(torch.cpu, f"_is_{instructions}_supported")(), reason=f"This CPU has no {instructions}."
+    )
+
+
+def adapted_then_plain(dtype):
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=["0"], init_lora_weights=False)
-    adapted = peft.get_peft_model(nn.Sequential(nn.Linear(64, 48)).bfloat16(), config)
-    hidden, merged = torch.randn(3, 1, 64).bfloat16(), copy.deepcopy(adapted).merge_and_unload()
-    before = adapted(hidden)
-    with torch.no_grad(), onednn.adapters_merged(adapted):
+    network = nn.Sequential(nn.Linear(64, 48), nn.Linear(48, 40, bias=False)).to(dtype)
+    return peft.get_peft_model(network, config), torch.randn(3, 1, 64).to(dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [
+        pytest.param(torch.float32, 1e-5, marks=needs("avx2")),
+        pytest.param(torch.bfloat16, 0.02, marks=needs("avx512_bf16")),
+    ],
+)
+def test_prepacked_layers_give_pefts_merged_model_and_then_leave_no_trace(dtype, tolerance):
+    adapted, hidden = adapted_then_plain(dtype)
+    before, merged = adapted(hidden), copy.deepcopy(adapted).merge_and_unload()
+    with torch.no_grad(), onednn.prepacked_for_sampling([adapted], dtype), patch("torch.nn.functional.linear", None):
         ours = adapted(hidden)
-    torch.testing.assert_close(ours, merged(hidden), atol=0.02, rtol=0.02)
-    assert not torch.equal(ours, before)
-    assert torch.equal(adapted(hidden), before)
+    torch.testing.assert_close(ours, merged(hidden), atol=tolerance, rtol=tolerance)
+    assert torch.equal(after := adapted(hidden), before)
+    assert after.requires_grad
+
+
+@pytest.mark.parametrize(("arithmetic", "limit"), [(torch.bfloat16, 1 << 30), (torch.float32, 1000)])
+def test_master_weights_and_large_float32_models_are_not_copied_for_sampling(monkeypatch, arithmetic, limit):
+    monkeypatch.setattr(onednn, "_MOST_FLOAT32_BYTES", limit)
+    adapted, _ = adapted_then_plain(torch.float32)
+    with onednn.prepacked_for_sampling([adapted], arithmetic):
+        assert not any("forward" in vars(module) for module in adapted.modules())

@@ -11,7 +11,7 @@ from stillhouse.digests import digest
 from stillhouse.engine.objective import BySample, Key, Losses, Objective, Packs, Step, Term
 from stillhouse.models.generation import Request, sample
 from stillhouse.models.model import Model
-from stillhouse.models.onednn import adapters_merged
+from stillhouse.models.onednn import prepacked_for_sampling
 from stillhouse.models.rendering import Renderer
 from stillhouse.models.sequence import Sequence
 from stillhouse.models.writing import Completion, Sampling
@@ -92,7 +92,7 @@ class OnPolicyObjective(Objective):
 
     def _sample(self, requests: list[Request]) -> list[Completion]:
         model, settings = self._model, self._settings
-        with adapters_merged(model.decoder):
+        with prepacked_for_sampling([model.decoder, model.head], model.dtype):
             return sample(model, requests, Sampling(settings.min_new_tokens, settings.sampling_temperature, _ATTEMPTS))
 
     def _request(self, row: _Row, key: Key) -> Request:
