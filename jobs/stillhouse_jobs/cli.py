@@ -13,7 +13,7 @@ from stillhouse.errors import InputError, StillhouseError
 from stillhouse.ranks import signals
 from stillhouse.recipe import Recipe, load_recipe
 from stillhouse.recipe.cluster import Job
-from stillhouse.telemetry import log, logs_json, show_error
+from stillhouse.telemetry import counted, log, logs_json, show_error
 from stillhouse_jobs.startup import load_libraries, open_run, start
 
 app = typer.Typer(
@@ -170,7 +170,7 @@ def upload(
     if not uri.startswith("s3://"):
         raise InputError("URI is an address such as s3://bucket/data/charts.")
     sizes = copy_in(path, target := locate(uri), into=uri.endswith("/") or uri.count("/") == 2)
-    log(f"Uploaded {len(sizes):,} files, {sum(sizes) / 1e6:,.1f} MB, to {target}.")
+    log(f"Uploaded {counted(len(sizes), 'file')}, {sum(sizes) / 1e6:,.1f} MB, to {target}.")
 
 
 @app.command()

@@ -4,7 +4,7 @@ from stillhouse.data.dataset import Dataset
 from stillhouse.data.statistics import Finding, Statistics
 from stillhouse.errors import InputError
 from stillhouse.runs.run import Run
-from stillhouse.telemetry import warn
+from stillhouse.telemetry import counted, warn
 from stillhouse_jobs.output import say
 
 _BAR = 30
@@ -45,15 +45,15 @@ def _describe(statistics: Statistics, with_hints: bool, is_retrieval: bool) -> N
     supervised = sum(figures.supervised for figures in sources.values())
     for source, figures in sources.items():
         hints = f", {figures.hinted:,} with hints for the teacher" if with_hints else ""
-        say(f"{key}, {source}: {figures.rows:,} usable rows, {figures.pictured:,} with pictures{hints}.")
+        say(f"{key}, {source}: {counted(figures.rows, 'usable row')}, {figures.pictured:,} with pictures{hints}.")
         if supervised:  # Retrieval and robots have none.
             share = f" ({figures.supervised / supervised:.0%} of all, before any mixing)" if len(sources) > 1 else ""
             say(f"  {figures.tokens:,} tokens, of which {figures.supervised:,} are supervised{share}.")
     length = "their length" if not is_retrieval else "the length of their longest query or target"
     if clips := len(statistics.embeddings("clip")):
         tracks = ", ".join(f"{rows:,} {track}" for track, rows in statistics.tracks.items() if rows)
-        say(f"{key} has {clips:,} distinct clips. Rows by track: {tracks}.")
-    say(f"{key} has {len(statistics.embeddings('picture')):,} distinct pictures. Rows by {length} in tokens:")
+        say(f"{key} has {counted(clips, 'distinct clip')}. Rows by track: {tracks}.")
+    say(f"{key} has {counted(len(statistics.embeddings('picture')), 'distinct picture')}. Rows by {length} in tokens:")
     histogram = statistics.histogram()
     most = max(count for _, _, count in histogram)
     for shortest, longest, count in histogram:

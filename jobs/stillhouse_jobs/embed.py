@@ -24,7 +24,7 @@ from stillhouse.runs.named import find_named, load_named
 from stillhouse.runs.pairs import pair_inspector
 from stillhouse.store import LocalPath, StorePath, locate
 from stillhouse.store.documents import FORMAT_VERSION
-from stillhouse.telemetry import log, progress
+from stillhouse.telemetry import counted, log, progress
 
 _SIDES = ("query", "target")
 _VECTOR = pa.list_(pa.float32())
@@ -51,7 +51,9 @@ def embed(named: Recipe | str, data: str, output: str, columns: dict[str, Any], 
     reading = Reading(web=web, answers=False, channels=pretrained.channels)
     rows = Dataset.scan("DATA", [source], reading, inspector, Shelf(shelf))
     for file, failure in rows.failures[:1]:
-        raise InputError(f"{len(rows.failures):,} rows cannot be used. {file}, row {failure.row}: {failure.reason}")
+        raise InputError(
+            f"{counted(len(rows.failures), 'row')} cannot be used. {file}, row {failure.row}: {failure.reason}"
+        )
     if exported.instructions and prompt is None and next(rows.samples()).turns[0].role == "query":
         raise InputError(
             f"The model's queries were trained with a prompt: {', '.join(map(repr, exported.instructions))}. "
@@ -72,7 +74,7 @@ def embed(named: Recipe | str, data: str, output: str, columns: dict[str, Any], 
             if tables:
                 writer.write_table(pa.concat_tables(tables))
         place.upload(Path(scratch.name))
-    log(f"The vectors of {len(rows):,} rows are in {place}.")
+    log(f"The vectors of {counted(len(rows), 'row')} are in {place}.")
 
 
 def _place(address: str) -> StorePath:

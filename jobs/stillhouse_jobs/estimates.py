@@ -10,17 +10,18 @@ from stillhouse.models.estimates import activations_per_token, cached_values, st
 from stillhouse.models.loading import Pretrained
 from stillhouse.objectives.distill.teacher import temperatures
 from stillhouse.runs.run import Run
+from stillhouse.telemetry import counted
 from stillhouse.traces.shard import estimated_bytes
 from stillhouse_jobs.output import say
 
 
 def report_estimates(run: Run, model: Pretrained, statistics: Statistics) -> None:
     plan, steps = plan_steps(run.recipe, run.train_data)
-    say(f"\nPlan: {steps:,} steps, {plan.steps_per_epoch:,} to an epoch.")
+    say(f"\nPlan: {counted(steps, 'step')}, {plan.steps_per_epoch:,} to an epoch.")
     if isinstance(plan, Mixture):
         names = {segment.file.key: segment.source for segment in run.train_data.segments}.values()
         for name, quota in zip(names, plan.quotas, strict=True):
-            say(f"  An epoch takes {quota:,} rows from {name} ({quota / sum(plan.quotas):.1%}).")
+            say(f"  An epoch takes {counted(quota, 'row')} from {name} ({quota / sum(plan.quotas):.1%}).")
     if run.distill:
         tokens = sum(figures.supervised for figures in statistics.sources.values())
         shape = run.distill.top_k, len(temperatures(run.distill))

@@ -12,7 +12,7 @@ from stillhouse.recipe.objectives import Contrastive
 from stillhouse.runs.run import Run
 from stillhouse.runs.sharing import own_blocks, pending_blocks
 from stillhouse.runs.vectors import store_vectors
-from stillhouse.telemetry import log, progress, warn
+from stillhouse.telemetry import counted, log, progress, warn
 from stillhouse.traces.vectors import Vectors
 
 
@@ -26,7 +26,7 @@ def mine_negatives(run: Run, settings: Contrastive) -> None:
         with out_of_memory_advice("A source's targets must fit on the device as vectors. Split the source."):
             counts = _mine_share(run, settings, data, own_blocks(team, data, pending), vectors)
         rows, found = map(sum, zip(*team.gather(counts), strict=True))
-        log(f"Mined {found:,} negatives for {rows:,} rows into {negatives.place}.")
+        log(f"Mined {counted(found, 'negative')} for {counted(rows, 'row')} into {negatives.place}.")
         if not found:
             warn("No wrong target scored low enough to be mined. Lower objective.mine.margin.")
     if team.leads:

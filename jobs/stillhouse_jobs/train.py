@@ -17,7 +17,7 @@ from stillhouse.objectives.distill.objective import DistillObjective
 from stillhouse.objectives.on_policy.objective import OnPolicyObjective
 from stillhouse.objectives.sft import SftObjective
 from stillhouse.runs.run import Run
-from stillhouse.telemetry import log, warn
+from stillhouse.telemetry import counted, log, warn
 
 _LESS_MEMORY = (
     "Lower train.micro_batch_tokens, set train.activation_checkpointing, or use LoRA. If the weights themselves "
@@ -46,9 +46,8 @@ def train(run: Run) -> None:
         objective = objective_for(run, model)
         parameters = sum(weight.numel() for weight in model.trainable.values())
         kind = "with LoRA" if model.adapters else "without LoRA"
-        log(
-            f"Training {parameters:,} parameters {kind} on {len(data):,} rows, in {run.precision} on {model.placement}."
-        )
+        rows = counted(len(data), "row")
+        log(f"Training {parameters:,} parameters {kind} on {rows}, in {run.precision} on {model.placement}.")
 
         training = Training(recipe, team, model, objective, data)
         training.run(

@@ -23,7 +23,7 @@ from stillhouse.recipe import Recipe
 from stillhouse.recipe.data import Source
 from stillhouse.runs.named import find_named, load_named
 from stillhouse.store import LocalPath
-from stillhouse.telemetry import warn
+from stillhouse.telemetry import counted, warn
 
 
 class Assistant:
@@ -58,7 +58,7 @@ class Assistant:
         )
         [completion] = generate(self._model, [renderer.render(sample).prompt()], max_new_tokens)
         if not completion.finished:
-            warn(f"The answer was cut off after {len(completion.ids):,} tokens.")
+            warn(f"The answer was cut off after {counted(len(completion.ids), 'token')}.")
         return renderer.decode(completion.ids).strip()
 
 

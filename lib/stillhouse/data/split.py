@@ -15,7 +15,7 @@ from stillhouse.data.dataset import Dataset
 from stillhouse.data.index import Block
 from stillhouse.digests import digest
 from stillhouse.errors import InputError
-from stillhouse.telemetry import warn
+from stillhouse.telemetry import counted, warn
 
 
 def split_off(data: Dataset, share: float | None) -> tuple[Dataset, Dataset]:
@@ -33,7 +33,7 @@ def split_off(data: Dataset, share: float | None) -> tuple[Dataset, Dataset]:
             "prevents a split. Change the share, add rows or name a source."
         )
     if touching.any():
-        warn(f"{touching.sum():,} rows share a picture or a clip with a held-out row, so they are not trained on.")
+        warn(f"Not training on {counted(touching.sum(), 'row')} with a picture or a clip that a held-out row also has.")
     return _only(data, facts, kept, failures=True), replace(_only(data, facts, held, failures=False), key="data.eval")
 
 

@@ -25,7 +25,7 @@ from stillhouse.ranks import signals
 from stillhouse.ranks.group import Group
 from stillhouse.ranks.team import Team
 from stillhouse.recipe import Recipe
-from stillhouse.telemetry import progress, warn
+from stillhouse.telemetry import counted, progress, warn
 
 Validate = Callable[[int], Callable[[], dict[str, Any]]]
 """Answers this rank's rows after a step. The function that it returns merges all ranks' into metrics."""
@@ -37,7 +37,7 @@ def plan_steps(recipe: Recipe, data: Dataset) -> tuple[Plan | Mixture, int]:
     plan = data.plan(recipe.train.batch_size, recipe.train.seed, recipe.data.one_source_per_batch)
     steps = recipe.train.steps or (recipe.train.epochs or 1) * plan.steps_per_epoch
     if (recipe.train.warmup_steps or 0) > steps:
-        warn(f"train.warmup_steps is more than the run's {steps:,} steps, so train.lr is never reached.")
+        warn(f"train.warmup_steps is more than the run's {counted(steps, 'step')}, so train.lr is never reached.")
     return plan, steps
 
 

@@ -7,7 +7,7 @@ from stillhouse.background import parallel
 from stillhouse.errors import InputError
 from stillhouse.store.base import StorePath
 from stillhouse.store.folder import LocalPath
-from stillhouse.telemetry import progress, warn
+from stillhouse.telemetry import counted, progress, warn
 
 
 def copy_in(source: Path, target: StorePath, into: bool) -> list[int]:
@@ -25,7 +25,7 @@ def copy_in(source: Path, target: StorePath, into: bool) -> list[int]:
         raise InputError(f"{source} is neither a file nor a folder with files in it.")
     present = {entry.path for entry in target.list()} | ({target} if target.exists() else set())
     if replaced := [place for _, place in copies if place in present]:
-        warn(f"Replacing {len(replaced):,} files that are there already, such as {replaced[0]}.")
+        warn(f"Replacing {counted(len(replaced), 'existing file')}, such as {replaced[0]}.")
     with progress("Uploading", len(copies)) as advance:
         for last in (False, True):  # Nothing loads a model without its config.json, so none loads half of one.
             chosen = [pair for pair in copies if (pair[1].name == "config.json") == last]

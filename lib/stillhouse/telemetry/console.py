@@ -33,6 +33,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def logs_json() -> bool:
     return os.environ.get(LOG_FORMAT) == "json"
 

@@ -157,7 +157,7 @@ def test_local_paths_are_refused_with_commands_that_fix_them(project, bucket):
     fixes = re.findall(r"run `(.*)`, and set (\S+) to (.*)", project("submit", *settings, expect=2))
     assert [key for _, key, _ in fixes] == ["model.path", "data.train.0.path", "data.eval.0.path"]
     uploads = [project.command(shlex.split(command)[1:]) for command, _, _ in fixes]
-    assert "Uploaded 1 files" in uploads[1]
+    assert "Uploaded 1 file," in uploads[1]
     settings = [settings[0], *(f"{key}={address}" for _, key, address in fixes)]
     project("manifests", *settings)
     assert "Ready to run" in project("check", *settings)
@@ -181,4 +181,4 @@ def test_uploaded_folders_keep_their_names_under_a_prefix(project, bucket):
     for name in ("a", "b", "a"):
         output = project.command(["upload", str(project.write(f"{name}/rows.jsonl", [{}]).parent), f"{bucket}/x/"])
     assert sorted(str(entry.path) for entry in locate(bucket).list()) == [f"{bucket}/x/{n}/rows.jsonl" for n in "ab"]
-    assert "Replacing 1 files" in output
+    assert "Replacing 1 existing file," in output
