@@ -1,10 +1,14 @@
 """Models with their published weights."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
+from benchmarks.workloads import one_tile
 from tests.families.checks import Case, assert_same_answers, assert_same_logits
+from tests.support.products import quick_bfloat16
 from tests.support.reference import Reference, kl, with_hints
 from tests.support.rows import MIXED, as_json
 from tests.support.training import samples_of
@@ -22,13 +26,15 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(project):
     reference = Reference(SMALL, do_image_splitting=False)
     exact = torch.cat([reference.log_probs(row) for row in ROWS])
     reference.model = AutoModelForImageTextToText.from_pretrained(SMALL, dtype=torch.bfloat16)
-    stock = torch.cat([reference.scored(row)[0].float().log_softmax(-1) for row in ROWS])
+    with quick_bfloat16():
+        stock = torch.cat([reference.scored(row)[0].float().log_softmax(-1) for row in ROWS])
     run = project.open(*SETTINGS, "objective.kind=sft")
     errors = {}
     for precision in ("float32", "bfloat16"):
         model = run.student.load(precision, run.cache)
         states = model.hidden_states(list(map(model.renderer.render, samples_of(run))))
-        errors[precision] = kl(exact, model.log_probs(torch.cat(list(states)))).mean()
+        with quick_bfloat16():
+            errors[precision] = kl(exact, model.log_probs(torch.cat(list(states)))).mean()
     assert errors["float32"] < 1e-5
     assert errors["bfloat16"] < 2 * kl(exact, stock).mean()
 
@@ -36,10 +42,12 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(project):
 def test_the_500m_model_teaches_the_256m_one(project):
     project.write("train.jsonl", as_json(ROWS))
     training = ["train.epochs=2", "train.lr=1e-4", "objective.ce_weight=0", "evaluate.max_new_tokens=2"]
-    project("run", *SETTINGS, f"objective.teacher={LARGE}", "data.eval=train.jsonl", *training)
+    processor = one_tile(256)  # The other tests here have the published size.
+    student = f"model.path={SMALL}", f"model.processor={json.dumps(processor)}"
+    project("run", *student, f"objective.teacher={LARGE}", "data.eval=train.jsonl", *training)
     metrics = project.report()["metrics"]
     with torch.no_grad():
-        expected = Reference(LARGE, do_image_splitting=False).loss(list(map(with_hints, ROWS))).item()
+        expected = Reference(LARGE, **processor).loss(list(map(with_hints, ROWS))).item()
     assert metrics["teacher"]["loss"] == pytest.approx(expected, rel=1e-4)
     assert metrics["trained"]["kl_closed"] > 0
 
