@@ -20,7 +20,8 @@ def prepack(module: nn.Module, rows: int) -> None:
     The parameters stay as they are, for the export. The module has no gradient afterwards.
     """
     layers: list[Any] = [layer for layer in module.modules() if type(layer) is nn.Linear]
-    if not all(_has_kernel(layer.weight) for layer in layers):
+    # In float32, oneDNN is twice as fast as MKL on a few rows, and no faster on many.
+    if not all(_has_kernel(layer.weight, torch.bfloat16) for layer in layers):
         return
     activations: dict[Any, Any] = {
         block.fc1: block.activation_fn
@@ -36,7 +37,7 @@ def prepack(module: nn.Module, rows: int) -> None:
 @contextmanager
 def prepacked_for_sampling(modules: list[nn.Module], dtype: torch.dtype) -> Iterator[None]:
     """Inside, each linear layer of that type is one product, with a copy of the weight that the export would hold."""
-    layers = [layer for module in modules for layer in _linear_layers(module) if _samples_faster(layer.weight, dtype)]
+    layers = [layer for module in modules for layer in _linear_layers(module) if _has_kernel(layer.weight, dtype)]
     if dtype == torch.float32 and sum(layer.weight.nbytes for layer in layers) > _MOST_FLOAT32_BYTES:
         layers = []
     try:
@@ -64,15 +65,10 @@ def _merged(layer: Any) -> Tensor:
     return torch.addmm(weight, up, down, alpha=layer.scaling["default"])
 
 
-def _samples_faster(weight: Tensor, dtype: torch.dtype) -> bool:
-    """In float32, oneDNN is twice as fast as MKL on a few rows, and no faster on many."""
-    has_float32 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported() and weight.is_cpu
-    return weight.dtype == dtype and (has_float32 if dtype == torch.float32 else _has_kernel(weight))
-
-
-def _has_kernel(weight: Tensor) -> bool:
-    is_native = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-    return is_native and weight.dtype == torch.bfloat16 and weight.is_cpu
+def _has_kernel(weight: Tensor, dtype: torch.dtype) -> bool:
+    is_native = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported(), torch.float32: torch.cpu._is_avx2_supported()}
+    is_usable = torch.backends.mkldnn.is_available() and is_native.get(dtype, False)
+    return is_usable and weight.dtype == dtype and weight.is_cpu
 
 
 def _kernel(weight: Tensor, bias: Tensor | None, rows: int, with_gelu: bool = False) -> Callable[[Tensor], Tensor]:

@@ -87,6 +87,7 @@ def test_prepacked_layers_give_pefts_merged_model_and_then_leave_no_trace(dtype,
     with torch.no_grad(), onednn.prepacked_for_sampling([adapted], dtype), patch("torch.nn.functional.linear", None):
         ours = adapted(hidden)
     torch.testing.assert_close(ours, merged(hidden), atol=tolerance, rtol=tolerance)
+    assert not torch.equal(ours, before)
     assert torch.equal(after := adapted(hidden), before)
     assert after.requires_grad
 
