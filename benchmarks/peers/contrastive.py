@@ -69,6 +69,7 @@ def main() -> None:
     pooling = Pooling(encoder.get_embedding_dimension(), "lasttoken")
     model = SentenceTransformer(modules=[encoder, pooling, Normalize()], device=DEVICE)
     model.add_adapter(LoraConfig(r=16, lora_alpha=32, target_modules=r"text_model\..*_proj"))
+    mini_batch = 2 if DEVICE == "cpu" and torch.float32 == DTYPE else 8  # There, the fastest of 1, 2 and 8.
     trainer = SentenceTransformerTrainer(
         model,
         SentenceTransformerTrainingArguments(
@@ -87,7 +88,7 @@ def main() -> None:
             report_to="none",
         ),
         train_dataset=Dataset(pq.read_table(options.rows, columns=["caption", "image"])).with_transform(pairs),
-        loss=CachedMultipleNegativesRankingLoss(model, scale=50, mini_batch_size=8),
+        loss=CachedMultipleNegativesRankingLoss(model, scale=50, mini_batch_size=mini_batch),
     )
     trainer.train()
     encoder.model.save_pretrained(options.output)
